@@ -1,0 +1,1 @@
+"""`autodeploy bench`: five workloads, each beside the memory-bandwidth floor."""

@@ -1,0 +1,1 @@
+"""What is on disk, and the recipes that turn it into a graph's weights."""

@@ -1,0 +1,57 @@
+# Every setting with its default. docs/configuration.md describes them.
+
+device: auto
+dtype: auto
+attn_backend: auto
+compile_backend: torch-cudagraph
+
+max_seq_len: null
+max_batch_size: 256
+max_num_tokens: 8192
+enable_chunked_prefill: true
+
+kv_cache_config:
+  dtype: auto
+  tokens_per_block: 32
+  max_tokens: null
+  free_gpu_memory_fraction: 0.9
+  enable_block_reuse: true
+
+cuda_graph_config:
+  batch_sizes: [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256]
+  token_counts: [16, 32, 64, 128, 256, 512]
+
+model_kwargs: {}
+tokenizer_kwargs: {}
+trust_remote_code: false
+skip_loading_weights: false
+plugins: []
+
+# The pipeline. Stages run in a fixed order, and a stage's passes in the order listed here.
+transforms:
+  # pattern_matcher
+  match_linear_pattern: {}
+  match_rmsnorm_pattern: {}
+  match_rope_pattern: {}
+  match_gelu_pattern: {}
+  match_swiglu_pattern: {}
+  simplify_layout: {}
+  # cache_init
+  insert_cached_attention: {}
+  # fusion
+  tabulate_positions: {}
+  fuse_swiglu: {}
+  fuse_gemms: {}
+  fold_activation: {}
+  fuse_add_rms_norm: {}
+  fold_residual: {}
+  gather_logits_before_lm_head: {}
+  fold_rope: {}
+  fold_qk_norm: {}
+  fold_norm: {}
+  select_kernels: {}
+  enable_dependent_launch: {}
+  # weight_load
+  load_weights: {}
+  # compile
+  compile_model: {}

@@ -1,0 +1,62 @@
+"""The shape of the settings. Their defaults are in `default.yaml`, and only there."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _reject_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_reject_bool), Field(gt=0)]
+Device = Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    BeforeValidator(lambda value: str(value).removeprefix("torch.")),
+]
+AttentionBackend = Annotated[
+    Literal["auto", "torch", "triton", "flashinfer"],
+    BeforeValidator(lambda value: "triton" if value == "trtllm" else value),
+]
+
+
+class Section(BaseModel):
+    """A group of settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class KVCacheConfig(Section):
+    dtype: Literal["auto"]
+    tokens_per_block: Annotated[Count, Field(le=4096)]
+    max_tokens: Count | None
+    free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)]
+    enable_block_reuse: bool
+
+
+class CudaGraphConfig(Section):
+    batch_sizes: list[Count]
+    token_counts: list[Count]
+
+
+class Config(Section):
+    device: Device
+    dtype: Dtype
+    attn_backend: AttentionBackend
+    compile_backend: Literal["torch-simple", "torch-cudagraph", "torch-compile", "torch-opt"]
+    max_seq_len: Annotated[Count, Field(ge=2)] | None
+    max_batch_size: Annotated[Count, Field(le=4096)]
+    max_num_tokens: Count
+    enable_chunked_prefill: bool
+    kv_cache_config: KVCacheConfig
+    cuda_graph_config: CudaGraphConfig
+    model_kwargs: dict[str, Any]
+    tokenizer_kwargs: dict[str, Any]
+    trust_remote_code: bool
+    skip_loading_weights: bool
+    plugins: list[Path]
+    transforms: dict[str, Any]  # each pass validates its own options

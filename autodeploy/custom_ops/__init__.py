@@ -1,0 +1,24 @@
+"""The ops of an autodeploy graph. Each is a function whose body is its plain-torch reference."""
+
+from autodeploy.custom_ops.add_rms_norm import add_rms_norm
+from autodeploy.custom_ops.attention import AttentionOptions, attention
+from autodeploy.custom_ops.gated_activation import gated_activation
+from autodeploy.custom_ops.linear import linear
+from autodeploy.custom_ops.paged_attention import paged_attention
+from autodeploy.custom_ops.rms_norm import Norm, rms_norm
+from autodeploy.custom_ops.rope import Rotation, rope
+from autodeploy.custom_ops.select_rows import select_rows
+
+__all__ = [
+    "AttentionOptions",
+    "Norm",
+    "Rotation",
+    "add_rms_norm",
+    "attention",
+    "gated_activation",
+    "linear",
+    "paged_attention",
+    "rms_norm",
+    "rope",
+    "select_rows",
+]

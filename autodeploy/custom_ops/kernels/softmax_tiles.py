@@ -1,0 +1,74 @@
+"""What prefill and decode attention share: tiles of the cache, and the online softmax.
+
+Scores are kept in base 2. The running state of a row is its largest score so far (`peak`), the
+sum of `2 ** (score - peak)` (`mass`), and the values weighted likewise (`acc`).
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from autodeploy.custom_ops.attention import AttentionOptions
+from autodeploy.custom_ops.kernels.heads import key_offsets
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet makes no NaN
+
+
+def option_arguments(options: AttentionOptions) -> dict[str, Any]:
+    scale, window, chunk, softcap = options
+    return {"SCALE": scale, "WINDOW": window, "CHUNK": chunk, "SOFTCAP": softcap}
+
+
+@triton.jit
+def first_visible(positions, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
+    if WINDOW is not None:
+        first = tl.maximum(positions - (WINDOW - 1), 0)
+    elif CHUNK is not None:
+        first = positions - positions % CHUNK
+    else:
+        first = positions * 0
+    return first
+
+
+@triton.jit
+def to_scores(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
+    if SOFTCAP is None:
+        scores = products * (SCALE * LOG2_E)
+    else:  # tanh(u) is 2 * sigmoid(2u) - 1
+        scores = (2 * tl.sigmoid(products * (2 * SCALE / SOFTCAP)) - 1) * (SOFTCAP * LOG2_E)
+    return scores
+
+
+@triton.jit
+def load_tile(
+    cache, table, head, positions, end, MASKED: tl.constexpr,
+    KV_HEADS: tl.constexpr, PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """Keys and values [positions, BLOCK_D]; with MASKED, zero from `end` on."""
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    mask = dims < HEAD_DIM
+    if MASKED:
+        mask &= positions[:, None] < end
+        pages = tl.load(table + positions // PAGE, positions < end, other=0)
+    else:
+        pages = tl.load(table + positions // PAGE)
+    keys = cache + key_offsets(pages, positions, head, KV_HEADS, PAGE, HEAD_DIM)[:, None] + dims
+    values = keys + KV_HEADS * PAGE * HEAD_DIM
+    return tl.load(keys, mask, other=0.0), tl.load(values, mask, other=0.0)
+
+
+@triton.jit
+def attend_tile(
+    queries, keys, values, visible, peak, mass, acc, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
+):
+    """Fold one tile into the running state. `visible` may be None if every key is."""
+    scores = to_scores(tl.dot(queries, tl.trans(keys), input_precision="ieee"), SCALE, SOFTCAP)
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+    return new_peak, mass * decay + tl.sum(weights, 1), acc

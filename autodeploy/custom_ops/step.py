@@ -1,0 +1,53 @@
+"""What the stateful ops know about one step: which tokens belong together, and their pages."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+Array = TypeVar("Array", Tensor, np.ndarray)
+
+
+class StepShape(NamedTuple):
+    """A step's sizes, padding included. Steps of one shape can share a CUDA graph."""
+
+    tokens: int
+    sequences: int
+    decodes: int  # the sequences with one token are all among the first `decodes`
+    prefills: int  # at most this many sequences have several tokens
+    prompt_rows: int = 0  # rows of logits beyond each sequence's last, for prompt logprobs
+
+
+class Paging(NamedTuple, Generic[Array]):
+    """Where each sequence's tokens are, in the step and in the cache. All int64.
+
+    Padding tokens and sequences use a scratch page. A padding sequence has one token or none.
+    """
+
+    cache_slots: Array  # [tokens] page * tokens_per_block + offset
+    query_starts: Array  # [sequences + 1] each sequence's first token in the step
+    lengths: Array  # [sequences] cached tokens, this step's included
+    page_starts: Array  # [sequences + 1] each sequence's first entry in `pages`
+    pages: Array  # the block tables, end to end
+
+
+@dataclass
+class Step:
+    shape: StepShape
+    host: Paging[np.ndarray]
+    device: Paging[Tensor]  # at the same addresses for every step of one shape
+    plan: Any = None  # written by the attention backend's planner, read only by its op
+
+
+def starts(counts: np.ndarray) -> np.ndarray:
+    """Where runs of these lengths begin when laid end to end, and then their total."""
+    result = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(out=result[1:])
+    return result
+
+
+def ramps(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`arange(first, first + count)` for each pair, end to end."""
+    offsets = starts(counts)
+    return np.arange(offsets[-1]) + (firsts - offsets[:-1]).repeat(counts)

@@ -1,0 +1,127 @@
+"""From a model to a running engine: open, export, rewrite, plan the memory, load, warm up."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from transformers import PreTrainedModel
+
+from autodeploy.checkpoint.source import Checkpoint, open_checkpoint
+from autodeploy.config import Config, Layers
+from autodeploy.config.layers import Source
+from autodeploy.custom_ops.registry import Target
+from autodeploy.errors import ConfigError
+from autodeploy.export import Exported, export_model
+from autodeploy.graph.nodes import value
+from autodeploy.llm import LLM
+from autodeploy.runtime.engine import Engine
+from autodeploy.runtime.memory import available_memory, plan_memory
+from autodeploy.runtime.requests import Limits, RequestBuilder
+from autodeploy.runtime.runner import Runner
+from autodeploy.runtime.sampler import Sampler
+from autodeploy.runtime.scheduler import Scheduler
+from autodeploy.runtime.text import Text
+from autodeploy.runtime.transfer import on_device
+from autodeploy.transforms import Pipeline, Report, Stage
+from autodeploy.transforms.manager import WEIGHT_FREE_STAGES
+
+logger = logging.getLogger("autodeploy")
+
+Model = str | os.PathLike[str] | PreTrainedModel
+
+
+def auto_deploy(
+    model: Model,
+    config: Source | Sequence[Source] | None = None,
+    *,
+    tokenizer: Any = None,
+    **settings: Any,
+) -> LLM:
+    """Compile a hub id, a folder or a transformers model, and start serving it.
+
+    `config` names YAML files that override `default.yaml` in order, and `settings` override those.
+    `tokenizer` is a transformers tokenizer to use in place of the checkpoint's.
+    """
+    pipeline = Pipeline(Layers(config, settings))
+    target = _choose_target(pipeline.config)
+    checkpoint = open_checkpoint(model, pipeline.config)
+    if tokenizer is None:
+        tokenizer = checkpoint.load_tokenizer(pipeline.config)
+    elif not hasattr(tokenizer, "apply_chat_template"):
+        raise ConfigError(f"tokenizer takes a transformers tokenizer, not {tokenizer!r:.80}")
+    dtype = _choose_dtype(pipeline.config, target, checkpoint)
+    exported = export_model(checkpoint, pipeline.config, dtype)
+    return deploy(exported, pipeline, target, tokenizer, checkpoint.generation_config)
+
+
+def build_graph(
+    model: Model,
+    config: Source | Sequence[Source] | None = None,
+    *,
+    capability: tuple[int, int] | None = None,
+    **settings: Any,
+) -> tuple[GraphModule, Report]:
+    """The final graph and its report, without reading or allocating any weights.
+
+    `capability`, such as (9, 0), builds for a GPU that need not be present.
+    """
+    pipeline = Pipeline(Layers(config, settings | {"skip_loading_weights": True}))
+    if capability is None:
+        target = _choose_target(pipeline.config)
+    else:
+        target = Target(torch.device("cuda"), capability)
+    checkpoint = open_checkpoint(model, pipeline.config)
+    dtype = _choose_dtype(pipeline.config, target, checkpoint)
+    exported, report = export_model(checkpoint, pipeline.config, dtype), Report()
+    pipeline.run(exported.graph, exported, target, report, WEIGHT_FREE_STAGES)
+    return exported.graph, report
+
+
+def deploy(
+    exported: Exported, pipeline: Pipeline, target: Target, tokenizer: Any, generation_config: Any
+) -> LLM:
+    """Serve an exported model, which is left as it is for other pipelines."""
+    config, device, max_seq_len = pipeline.config, target.device, exported.max_seq_len
+    module, report = exported.copy_graph(), Report()
+    with on_device(device), torch.no_grad():
+        pipeline.run(module, exported, target, report, WEIGHT_FREE_STAGES)
+        memory = plan_memory(module, config, max_seq_len, device, available_memory(device))
+        logger.info("%s, %s", device, memory)
+        whole_prompt_tokens = None if config.enable_chunked_prefill else config.max_num_tokens
+        limits = Limits(exported.vocab_size, max_seq_len, memory.tokens, whole_prompt_tokens)
+        requests = RequestBuilder(Text(tokenizer), limits, generation_config)
+        pipeline.run(module, exported, target, report, set(Stage) - WEIGHT_FREE_STAGES)
+
+        runner = Runner(module, config, memory.pages, max_seq_len, device)
+        logits = value(module.graph.output_node().all_input_nodes[0])
+        sampler = Sampler(runner.buffer.samples, logits.dtype)
+        if device.type == "cuda":
+            with torch.inference_mode():  # as in the engine, or Inductor would compile again
+                sampler.warm_up(runner.warm_up())
+    engine = Engine(Scheduler(config, memory.pages), runner, sampler, device)
+    return LLM(engine, requests, config, module, report, memory)
+
+
+def _choose_target(config: Config) -> Target:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "cpu" or (config.device == "auto" and not gpus):
+        return Target(torch.device("cpu"))
+    index = config.device.partition(":")[2]
+    if int(index or 0) >= gpus:
+        raise ConfigError(f"device is {config.device}, but torch sees {gpus} GPUs")
+    return Target.of(torch.device("cuda", int(index) if index else torch.cuda.current_device()))
+
+
+def _choose_dtype(config: Config, target: Target, checkpoint: Checkpoint) -> torch.dtype:
+    """`auto` is never float16, whose range some models' activations exceed."""
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if (target.capability or (0, 0)) < (8, 0):
+        return torch.float32
+    saved = (checkpoint.model or checkpoint.config).dtype or torch.float32
+    if saved != torch.bfloat16:
+        logger.warning("running %s weights in bfloat16; set `dtype` to choose", saved)
+    return torch.bfloat16

@@ -1,0 +1,80 @@
+"""The attention and mask functions that transformers calls while a model is traced.
+
+Each leaves one opaque node in the graph. `attention_sites` turns those into canonical ops.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+IMPLEMENTATION = "autodeploy"
+PROBE_ROWS = 64
+
+# Arguments of the attention function that do not change its result.
+BOOKKEEPING = {"dropout", "use_cache", "position_ids", "cache_position", "logits_to_keep"}
+
+_LIBRARY = torch.library.Library("autodeploy", "DEF")
+_LIBRARY.define(
+    "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, float scale, "
+    "float? softcap, int? window, str? objection) -> Tensor"
+)
+_LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
+_LIBRARY.define("mask_marker(Tensor allowed, int? local_size, ScalarType dtype) -> Tensor")
+_LIBRARY.impl("attention_site", lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]), "Meta")
+_LIBRARY.impl("probe_rows", lambda keys: keys.new_empty(PROBE_ROWS), "Meta")
+_LIBRARY.impl("mask_marker", lambda a, _, dtype: a.new_empty(1, 1, 1, 1, dtype=dtype), "Meta")
+
+attention_site = torch.ops.autodeploy.attention_site.default
+probe_rows = torch.ops.autodeploy.probe_rows.default
+mask_marker = torch.ops.autodeploy.mask_marker.default
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    objection = None
+    for name, given in others.items():
+        if given is not None and name not in BOOKKEEPING and not name.startswith("output_"):
+            objection = (
+                f"attention takes the argument `{name}`, which autodeploy does not implement"
+            )
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    if attention_mask is None and not causal:
+        objection = "attention is not causal"
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    site = attention_site(q, k, v, attention_mask, s_aux, scale, softcap, sliding_window, objection)
+    return site, None
+
+
+def _mask(
+    kv_length: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    **_: Any,
+) -> Tensor:
+    """Trace a few rows of the mask, so that they can be computed and classified after export."""
+    keys, zero = torch.arange(kv_length), torch.zeros(1, 1, dtype=torch.long)
+    allowed = mask_function(zero, zero, probe_rows(keys)[:, None], keys[None])
+    if attention_mask is not None:
+        allowed = allowed & attention_mask
+    return mask_marker(allowed, local_size, dtype)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,68 @@
+"""One spelling for each cast, reshape and slice, and no node for what does nothing."""
+
+import operator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from autodeploy.export.packing import CASTS, COPIES, RESHAPES
+from autodeploy.graph.editor import Editor
+from autodeploy.graph.nodes import arguments, calls, op_name, static_shape, value
+from autodeploy.graph.tidy import merge_duplicates, tidy
+
+aten = torch.ops.aten
+
+SPLITS = ("split", "split_with_sizes", "chunk")
+IDENTITIES = {aten.mul.Tensor: 1, aten.div.Tensor: 1, aten.add.Tensor: 0}
+
+
+def normalize(module: GraphModule) -> None:
+    """Afterwards `dim` arguments count from the end, and slices have explicit bounds."""
+    edit = Editor(module)
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and not node._erased:
+            simpler = _respell(edit.at(node), node)
+            if simpler is not None:
+                edit.replace(node, simpler)
+    merge_duplicates(module.graph)
+    tidy(module)
+
+
+def _respell(edit: Editor, node: Node) -> Node | None:
+    name, result = op_name(node), node.meta.get("val")
+    if not isinstance(result, torch.Tensor) or not node.all_input_nodes:
+        return None
+    x, shape = node.all_input_nodes[0], static_shape(result)
+    if name in COPIES:
+        return x
+    if name in CASTS:
+        return edit.cast(x, result.dtype)
+    if name in RESHAPES and 0 not in shape:
+        return edit.reshape(x, shape)
+    if name == "expand" and static_shape(value(x)) == shape:
+        return x
+    if node.target in IDENTITIES and node.args[1] == IDENTITIES[node.target]:
+        return edit.cast(x, result.dtype)
+    if calls(node, operator.getitem) and op_name(x) in SPLITS:
+        dim, index = arguments(x)["dim"], arguments(node)["b"]
+        start = sum(piece.shape[dim] for piece in value(x)[:index])
+        return _slice(edit, x.all_input_nodes[0], dim, start, start + shape[dim], 1)
+    if name == "slice":
+        _, dim, start, end, step = arguments(node).values()
+        if static_shape(value(x)) == shape:
+            return x
+        return _slice(edit, x, dim, *slice(start, end, step).indices(value(x).shape[dim]))
+    if name in ("cat", "stack"):
+        parts, dim = arguments(node).values()
+        parts = [part for part in parts if name == "stack" or 0 not in static_shape(value(part))]
+        if name == "cat" and len(parts) == 1:
+            return edit.cast(parts[0], result.dtype)
+        node.args, node.kwargs = (parts or node.args[0], dim % result.ndim - result.ndim), {}
+    elif calls(node, aten.mean.dim) and arguments(node)["dim"] == [value(x).ndim - 1]:
+        node.update_arg(1, [-1])
+    return None
+
+
+def _slice(edit: Editor, x: Node, dim: int, start: int, end: int, step: int) -> Node:
+    rank = value(x).ndim
+    return edit.call(aten.slice.Tensor, x, dim % rank - rank, start, end, step)

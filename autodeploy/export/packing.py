@@ -1,0 +1,131 @@
+"""The check that tokens of several requests may share one forward pass.
+
+That holds if every op but attention treats each token alone. Numeric tests miss too many models
+that do not, so the check is static, and an op that it does not know is refused.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from autodeploy.custom_ops import attention
+from autodeploy.export.refusal import refuse
+from autodeploy.graph.editor import Editor
+from autodeploy.graph.nodes import (
+    fake_arguments,
+    is_pointwise,
+    is_symbolic,
+    op_name,
+    token_axis,
+    value,
+)
+
+aten = torch.ops.aten
+
+RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
+RESHAPES |= {"view_as", "reshape_as"}
+CASTS = {"to", "_to_copy", "type_as"}
+COPIES = {"alias", "clone", "contiguous", "detach", "dropout", "lift_fresh_copy"}
+FILLS = {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "expand"}
+
+# Token-wise as long as the result keeps exactly one token axis, which is checked for every op.
+TOKEN_WISE = CASTS | COPIES | FILLS | {
+    "transpose", "permute", "t", "stack", "getitem", "expand_as", "zeros_like", "ones_like",
+    "full_like", "copy", "where", "masked_fill", "rsub", "floor_divide", "__and__", "__or__",
+    "gelu", "silu", "relu", "softplus", "polar", "view_as_real", "view_as_complex", "one_hot",
+    "embedding", "linear", "addmm", "mm", "bmm", "matmul", "einsum", "outer",
+    "layer_norm", "rms_norm",
+}  # fmt: skip
+
+# Token-wise unless `dim` names the token axis.
+ALONG_DIM = {
+    "mean", "sum", "var", "std", "amax", "amin", "max", "min", "argmax", "any", "all", "cumsum",
+    "softmax", "log_softmax", "_softmax", "logsumexp", "linalg_vector_norm", "topk", "sort", "glu",
+    "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "cat", "flip",
+    "roll", "repeat_interleave", "slice_scatter", "select_scatter",
+}  # fmt: skip
+
+
+def use_position_ids(module: GraphModule) -> None:
+    """Read the token count from `position_ids`, and the positions too.
+
+    Within one request `arange(T)` is the tokens' positions, which packing must keep.
+    """
+    edit = Editor(module)
+    positions = module.graph.find_nodes(op="placeholder")[1]
+    tokens = value(positions).shape[1].node.expr
+    for node in list(module.graph.nodes):
+        result = node.meta.get("val")
+        if op_name(node) == "sym_size" and is_symbolic(result) and result.node.expr == tokens:
+            node.args = positions, 1
+        elif op_name(node) == "arange" and token_axis(result) is not None:
+            args = fake_arguments(node)
+            start, step = args.get("start", 0), args.get("step", 1)
+            if result.shape[0].node.expr == tokens and step == 1 and not is_symbolic(start):
+                flat = edit.at(node).cast(edit.reshape(positions, [-1]), result.dtype)
+                edit.replace(node, edit.call(aten.add.Tensor, flat, start) if start else flat)
+
+
+def check_packing(module: GraphModule) -> None:
+    tokens = value(module.graph.find_nodes(op="placeholder")[1]).shape[1].node.expr
+    for node in module.graph.nodes:
+        if node.op == "call_function" and (cause := _objection(node, tokens)):
+            raise refuse(node, f"`{op_name(node)}` {cause}, so requests cannot share a step")
+
+
+def _objection(node: Node, tokens: Any) -> str | None:
+    name, outputs = op_name(node), _tensors(node.meta.get("val"))
+    if not outputs:  # arithmetic on sizes is judged where it is used
+        return "reads a tensor's value on the host" if name in ("item", "equal") else None
+    for output in outputs:
+        sizes = [size.node.expr for size in output.shape if is_symbolic(size)]
+        if len(sizes) > 1:
+            return "relates every token to every other outside transformers' attention interface"
+        if sizes and sizes[0] != tokens and not (sizes[0] / tokens).is_Integer:
+            return "gives a size that is not a multiple of the number of tokens"
+    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and (
+        fake_arguments(node).get("train", True)
+    ):
+        return "draws random numbers"
+
+    given = [value(source) for source in node.all_input_nodes]
+    if any(map(is_symbolic, given)) and name not in RESHAPES | FILLS:
+        return "uses the number of tokens as a value"
+    inputs = [x for x in _tensors(given) if token_axis(x) is not None]
+    if not inputs or name in FILLS or node.target is attention:
+        return None
+    if any(token_axis(output) is None for output in outputs):
+        return "reduces over tokens or picks among them"
+    if name in RESHAPES:
+        return None if _outer(inputs[0]) == _outer(outputs[0]) else "folds tokens into another axis"
+    if name in TOKEN_WISE or is_pointwise(node):
+        return None
+    return _axis_objection(name, fake_arguments(node), inputs)
+
+
+def _axis_objection(name: str, args: dict[str, Any], inputs: list[Tensor]) -> str | None:
+    x = next(iter(args.values()))
+    if name == "index":
+        axes = [axis for axis, index in enumerate(args["indices"]) if index is not None]
+    elif name == "repeat":
+        axes = [axis for axis in range(-x.ndim, 0) if args["repeats"][axis] != 1]
+    elif name in ("pad", "constant_pad_nd"):
+        axes = [-1 - index // 2 for index, amount in enumerate(args["pad"]) if amount]
+    elif name in ALONG_DIM:
+        x, axes = inputs[0], tree_leaves(args.get("dim", args.get("dims")))
+        axes = list(range(x.ndim)) if axes in ([], [None]) else axes
+    else:
+        return "is not known to treat each token alone"
+    return "works along the tokens" if token_axis(x) in [axis % x.ndim for axis in axes] else None
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _outer(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[: token_axis(tensor)])

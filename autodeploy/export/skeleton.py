@@ -1,0 +1,81 @@
+"""The model with fake weights and real buffers: all that tracing needs."""
+
+import copy
+import re
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from autodeploy.checkpoint.source import Checkpoint
+from autodeploy.errors import UnsupportedModelError
+from autodeploy.export.hooks import IMPLEMENTATION
+
+
+def build_skeleton(
+    checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool
+) -> PreTrainedModel:
+    if checkpoint.model is not None:
+        model = _copy_without_weights(checkpoint.model)
+    else:
+        model = _from_config(checkpoint, dtype, trust_remote_code)
+    model.config._attn_implementation = IMPLEMENTATION
+    _make_state_fake(model, dtype)
+    return model.eval()
+
+
+def _copy_without_weights(model: PreTrainedModel) -> PreTrainedModel:
+    """Copy the modules, not just the config: the user may have changed or replaced some."""
+    memo: dict[int, object] = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
+    memo |= {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers()}
+    return copy.deepcopy(model, memo)
+
+
+def _from_config(
+    checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool
+) -> PreTrainedModel:
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(checkpoint.config),
+                dtype=dtype,
+                attn_implementation="eager",
+                trust_remote_code=trust_remote_code,
+            )
+    except Exception as error:  # the model's own constructor may raise anything
+        cause = str(error).partition("\nModel type should be")[0]
+        raise UnsupportedModelError(
+            f"transformers cannot build {checkpoint.name} as a causal language model: {cause}"
+        ) from error
+    # Buffers that no checkpoint holds get their values as `from_pretrained` gives them.
+    for name, buffer in list(model.named_non_persistent_buffers()):
+        blank = torch.nan if buffer.is_floating_point() else 0
+        _put(model, name, torch.full_like(buffer, blank, device="cpu"))
+    model.initialize_weights()
+    return model
+
+
+def _make_state_fake(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Fake CPU tensors, since on `meta` a model's own `torch.tensor(...)` would lose its value.
+
+    Tied weights are untied here. Their recipes tie them again.
+    """
+    kept = model._get_dtype_plan(dtype)  # patterns of the modules that stay in float32
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    state = model.state_dict()
+    with FakeTensorMode():
+        for name, tensor in state.items():
+            wanted = tensor.dtype
+            if name in parameters and tensor.is_floating_point():
+                matches = (
+                    to for key, to in kept.items() if re.search(key.replace("*", ".*"), name)
+                )
+                wanted = next(matches, dtype)
+            fake = torch.empty(tensor.shape, dtype=wanted)
+            _put(model, name, nn.Parameter(fake, False) if name in parameters else fake)
+
+
+def _put(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)

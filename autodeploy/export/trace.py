@@ -1,0 +1,113 @@
+"""Running torch.export, and lifting its result into a functional graph with recipes."""
+
+import threading
+
+import torch
+from torch import Tensor, nn
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import Dim, ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from autodeploy.checkpoint.recipes import Constant, Recipe, Stored
+from autodeploy.export.refusal import refuse, refuse_trace
+from autodeploy.graph.editor import Editor
+from autodeploy.graph.nodes import op_name, value
+from autodeploy.graph.tidy import tidy
+
+INPUTS = ("input_ids", "position_ids", "logit_rows")
+EXAMPLE_TOKENS = 7
+
+_TRACING = threading.Lock()  # torch.export patches globals while it runs
+
+
+class Logits(nn.Module):
+    """One request's forward pass, as transformers runs it given nothing but the ids.
+
+    The model makes its own positions, which `packing` later replaces with `position_ids`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor, logit_rows: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+
+
+def trace(model: nn.Module, max_seq_len: int) -> ExportedProgram:
+    # A model that branches on the length within this range fails to export, as it should.
+    tokens = Dim("tokens", min=2, max=max(max_seq_len, EXAMPLE_TOKENS))
+    ids = torch.zeros(1, EXAMPLE_TOKENS, dtype=torch.long)
+    example = ids, ids.clone(), torch.zeros(3, dtype=torch.long)
+    shapes = {1: tokens}, {1: tokens}, {0: Dim("rows")}
+    try:
+        with _TRACING, torch.no_grad():
+            program = torch.export.export(
+                Logits(model), example, dynamic_shapes=shapes, strict=False
+            )
+            # Functionalizing takes longer than exporting, so it is the last resort.
+            return program if _undo_mutations(program.graph) else program.run_decompositions({})
+    except Exception as error:
+        raise refuse_trace(model, error) from error
+
+
+def _undo_mutations(graph: Graph) -> bool:
+    """Rewrite in-place ops whose tensor nothing else sees. Returns whether no others are left."""
+    for node in graph.nodes:
+        if isinstance(node.target, HigherOrderOperator):
+            return False
+        if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+            continue
+        packet = getattr(torch.ops.aten, op_name(node).removesuffix("_"))
+        functional = getattr(packet, node.target._overloadname or "default", node.target)
+        if functional is node.target or not _is_private(node.args[0]):
+            return False
+        if any(_wider_than(source, node) for source in node.all_input_nodes):
+            return False
+        node.target = functional
+    return True
+
+
+def _is_private(node: Node) -> bool:
+    """Whether `node` has one user, and shares memory with nothing that has another."""
+    users = [user for user in node.users if not op_name(user).startswith("_assert")]
+    if len(users) != 1 or not isinstance(node.target, OpOverload):
+        return False
+    return not node.target.is_view or _is_private(node.all_input_nodes[0])
+
+
+def _wider_than(source: Node, node: Node) -> bool:
+    dtype = value(node).dtype
+    return torch.promote_types(getattr(value(source), "dtype", dtype), dtype) != dtype
+
+
+def lift(program: ExportedProgram) -> GraphModule:
+    """The program as a graph of INPUTS, whose weights are recipes under the model's own names."""
+    signature = program.graph_signature
+    if len(signature.output_specs) > 1:
+        changed = program.graph.output_node().all_input_nodes[0]
+        raise refuse(changed, "the forward pass changes the model's own state")
+    graph = Graph()
+    graph.output(graph.graph_copy(program.graph, {})[0])  # type: ignore[index]
+    module = GraphModule(nn.Module(), graph)
+    tidy(module)  # assertions have no users, and go with the dead code
+
+    edit = Editor(module)
+    lifted = graph.find_nodes(op="placeholder")[: -len(INPUTS)]
+    for node, spec in zip(lifted, signature.input_specs, strict=False):
+        if node.users:
+            node.replace_all_uses_with(edit.weight(_recipe(program, str(spec.target), node)))
+    for node in lifted:
+        graph.erase_node(node)
+    return module
+
+
+def _recipe(program: ExportedProgram, target: str, node: Node) -> Recipe:
+    name = target.removeprefix("model.")
+    if target in program.state_dict:
+        return Stored(name, tuple(value(node).shape), value(node).dtype)
+    constant = program.constants[target]
+    if type(constant) is not Tensor or constant.is_meta or constant.isnan().any():
+        cause = f"neither the checkpoint nor the model's initialisation gives {name} a value"
+        raise refuse(next(iter(node.users)), cause)
+    return Constant.of(name, constant)

@@ -1,0 +1,96 @@
+"""Adding nodes to a graph, with their shapes and their origin."""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from autodeploy.checkpoint.recipes import Recipe
+from autodeploy.custom_ops.registry import OPS
+from autodeploy.graph.nodes import REQUIRED, arguments, bind, defaults, static_shape, value
+
+aten = torch.ops.aten
+
+
+class Editor:
+    """Inserts nodes before `anchor`, attributing them to the same line of the model."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.module, self.graph = module, module.graph
+        self.anchor: Node = self.graph.output_node()
+        self._weights = {n.meta["recipe"]: n for n in self.graph.find_nodes(op="get_attr")}
+        self._first_input = self.graph.find_nodes(op="placeholder")[0]
+
+    def at(self, anchor: Node) -> "Editor":
+        self.anchor = anchor
+        return self
+
+    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        if target in OPS:
+            named, usual = bind(target, args, kwargs), defaults(target)
+            result = OPS[target].fake(map_arg(named, value))
+            args = tuple(named[name] for name in usual if usual[name] is REQUIRED)
+            kwargs = {
+                name: named[name]
+                for name, default in usual.items()
+                if default is not REQUIRED and named[name] is not default
+            }
+        else:
+            with enable_python_dispatcher():  # composite ops need it for symbolic sizes
+                result = target(*map_arg(args, value), **map_arg(kwargs, value))
+        with self.graph.inserting_before(self.anchor):
+            node = self.graph.call_function(target, args, kwargs)
+        for key in ("nn_module_stack", "stack_trace"):
+            if key in self.anchor.meta:
+                node.meta[key] = self.anchor.meta[key]
+        node.meta["val"] = result
+        return node
+
+    def amend(self, node: Node, **changes: Any) -> Node:
+        """A new call of the same custom op, with some arguments changed."""
+        assert callable(node.target)
+        return self.call(node.target, **arguments(node) | changes)
+
+    def item(self, node: Node, index: int) -> Node:
+        return self.call(operator.getitem, node, index)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
+
+    def reshape(self, node: Node, shape: list[int]) -> Node:
+        """`shape` has -1 for the token axis. Reshapes in a row become one, or none."""
+        while node.target is aten.reshape.default:
+            node = node.all_input_nodes[0]
+        if static_shape(value(node)) == shape:
+            return node
+        return self.call(aten.reshape.default, node, shape)
+
+    def weight(self, recipe: Recipe) -> Node:
+        """The node for this recipe. Until weights load, its attribute is a meta tensor."""
+        if recipe in self._weights and not self._weights[recipe]._erased:
+            return self._weights[recipe]
+        name = re.sub(r"\W|^(?=\d)", "_", recipe.name)
+        while hasattr(self.module, name):
+            name += "_"
+        placeholder = torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")
+        self.module.register_buffer(name, placeholder)
+        with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
+            node = self._weights[recipe] = self.graph.get_attr(name)
+        node.meta["recipe"] = recipe
+        node.meta["val"] = value(self._first_input).new_empty(recipe.shape, dtype=recipe.dtype)
+        return node
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Give `old`'s users to `new`, and erase whatever only `old` needed."""
+        old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+        dead = [old]
+        while dead:
+            node = dead.pop()
+            if not node.users and not node._erased and node.op != "placeholder":
+                dead += node.all_input_nodes
+                self.graph.erase_node(node)

@@ -1,0 +1,217 @@
+"""A deployed model, as users call it."""
+
+import asyncio
+import queue
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager, suppress
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from autodeploy.config import Config
+from autodeploy.errors import AutoDeployError, RequestError
+from autodeploy.outputs import CompletionOutput, RequestOutput
+from autodeploy.progress import progress
+from autodeploy.runtime.completion import Completion, Event
+from autodeploy.runtime.engine import Engine, Stats
+from autodeploy.runtime.memory import MemoryPlan
+from autodeploy.runtime.requests import Request, RequestBuilder
+from autodeploy.runtime.text import Conversation
+from autodeploy.sampling_params import SamplingParams
+from autodeploy.transforms import Report
+
+Prompt = str | Sequence[int] | np.ndarray | Tensor
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """What `auto_deploy` returns. Calls from several threads or tasks are batched together."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        requests: RequestBuilder,
+        config: Config,
+        graph: GraphModule,
+        report: Report,
+        memory: MemoryPlan,
+    ) -> None:
+        self._engine: Engine | None = engine
+        self._requests = requests
+        self.config, self.graph, self.report, self.memory = config, graph, report, memory
+        self.device, self.tokenizer = engine.device, requests.text.tokenizer
+        self.max_seq_len, self.vocab_size = requests.limits.max_seq_len, requests.limits.vocab_size
+        self._stop_engine = weakref.finalize(self, engine.close)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Complete one prompt or several, given as text or token ids."""
+        return self._run(self._build(_as_batch(prompts), sampling_params))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        **template_arguments: Any,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several. Other keywords go to the chat template."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        conversations: Any = messages if several else [messages]
+        prompts = [self._requests.text.render_chat(c, **template_arguments) for c in conversations]
+        return self._run(self._build(prompts, sampling_params, add_special_tokens=False))
+
+    def chat_prompt(self, messages: Conversation, **template_arguments: Any) -> list[int]:
+        """The token ids that `chat` would send, for `stream`."""
+        text = self._requests.text
+        return text.encode(text.render_chat(messages, **template_arguments), False)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionOutput, None, None]:
+        """Yield each token's piece of the answer. Closing or dropping the stream cancels it."""
+        request = self._requests.build(prompt, sampling_params, streams=True)  # errors come now
+
+        def pieces() -> Generator[CompletionOutput, None, None]:
+            with closing(self._events(request.completions)) as events:
+                yield from map(_unless_error, events)
+
+        return pieces()
+
+    async def generate_async(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """`generate` for asyncio. Cancelling the task cancels its requests."""
+        requests = await asyncio.to_thread(self._build, _as_batch(prompts), sampling_params)
+        events = [event async for event in self._events_async(_completions(requests))]
+        return _results(requests, events)
+
+    async def stream_async(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        """`stream` for asyncio."""
+        request = await asyncio.to_thread(self._requests.build, prompt, sampling_params, True)
+        async with aclosing(self._events_async(request.completions)) as events:
+            async for event in events:
+                yield _unless_error(event)
+
+    @property
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise AutoDeployError("the model has been closed")
+        return self._engine
+
+    def close(self) -> None:
+        """Stop the engine, and free the weights and the cache. Open requests get an error."""
+        self._stop_engine()
+        self._engine = None
+        for name, weight in list(self.graph.named_buffers()):
+            setattr(self.graph, name, torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _build(self, prompts: Sequence[Any], params: Params, **options: bool) -> list[Request]:
+        """Check every request before any of them runs."""
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(prompts)} prompts came with {len(each)} SamplingParams")
+        requests = []
+        for index, pair in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._requests.build(*pair, **options))
+            except RequestError as error:
+                raise RequestError(f"prompt {index}: {error}" if prompts[1:] else error) from None
+        return requests
+
+    def _run(self, requests: list[Request]) -> list[RequestOutput]:
+        completions, events = _completions(requests), []
+        with (
+            progress("Generating", len(completions)) as advance,
+            closing(self._events(completions)) as arriving,
+        ):
+            for event in arriving:
+                events.append(event)
+                advance(1)
+        return _results(requests, events)
+
+    def _events(self, completions: list[Completion]) -> Generator[Event, None, None]:
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        with self._submitted(completions, events.put):
+            for _ in completions:
+                while not _is_last(event := events.get()):
+                    yield event
+                yield event
+
+    async def _events_async(self, completions: list[Completion]) -> AsyncGenerator[Event, None]:
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+        def deliver(event: Event) -> None:
+            with suppress(RuntimeError):  # the loop has closed, and nobody is listening
+                loop.call_soon_threadsafe(events.put_nowait, event)
+
+        with self._submitted(completions, deliver):
+            for _ in completions:
+                while not _is_last(event := await events.get()):
+                    yield event
+                yield event
+
+    @contextmanager
+    def _submitted(
+        self, completions: list[Completion], deliver: Callable[[Event], object]
+    ) -> Iterator[None]:
+        engine = self.engine
+        for completion in completions:
+            completion.deliver = deliver
+        try:
+            engine.submit(completions)
+            yield
+        except BaseException:  # Ctrl-C, a cancelled task, or a stream that was left
+            engine.cancel(completions)
+            raise
+
+
+def _as_batch(prompts: Any) -> Sequence[Any]:
+    if isinstance(prompts, np.ndarray | Tensor):
+        prompts = prompts.tolist()
+    if not isinstance(prompts, list | tuple):
+        return [prompts]
+    is_one_prompt = prompts and isinstance(prompts[0], int | np.integer)
+    return [prompts] if is_one_prompt else prompts
+
+
+def _completions(requests: list[Request]) -> list[Completion]:
+    return [completion for request in requests for completion in request.completions]
+
+
+def _is_last(event: Event) -> bool:
+    return isinstance(event, AutoDeployError) or event.finish_reason is not None
+
+
+def _unless_error(event: Event) -> CompletionOutput:
+    if isinstance(event, AutoDeployError):
+        raise event
+    return event
+
+
+def _results(requests: list[Request], events: list[Event]) -> list[RequestOutput]:
+    """Raise the first failure, if any, with the results of the requests that did finish."""
+    results = [request.result() for request in requests]
+    for event in events:
+        if isinstance(event, RequestError):
+            event.results = results
+        _unless_error(event)
+    return results

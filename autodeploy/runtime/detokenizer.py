@@ -1,0 +1,67 @@
+"""Tokens to text, one at a time, with stop strings. Whole and streamed answers both use it."""
+
+import os
+from collections.abc import Callable, Sequence
+
+Decode = Callable[[list[int]], str]
+
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+MAX_CONTEXT = 8
+
+
+class Detokenizer:
+    """A token's text depends on those before it, so each is decoded after a short context."""
+
+    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._context: list[int] = []
+        self._context_text = ""
+        self._held: list[int] = []  # tokens that end in part of a character
+        for size in range(1, MAX_CONTEXT + 1):
+            text = decode(list(prompt[-size:]))
+            if text and INCOMPLETE not in text:
+                self._context, self._context_text = list(prompt[-size:]), text
+                break
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self.held_text()
+        if text.endswith(INCOMPLETE):
+            return ""
+        if text:
+            self._context, self._context_text = self._held, self._decode(self._held)
+        self._held = []
+        return text
+
+    def held_text(self) -> str:
+        """The text of the held tokens, with U+FFFD for a character that is cut short."""
+        text = self._decode(self._context + self._held)
+        return text[len(os.path.commonprefix((text, self._context_text))) :]
+
+
+class StopStrings:
+    """Holds back text that may turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+
+    def push(self, new: str, armed: bool) -> tuple[str, str | None]:
+        """Return the text that is safe to show, and the stop string if `new` completes one."""
+        text = self.held + new
+        found = [
+            (at + len(stop), at, stop)
+            for stop in (self._stops if armed else ())
+            if (at := text.find(stop, max(0, len(self.held) - len(stop) + 1))) >= 0
+        ]
+        if found:
+            _, at, stop = min(found)
+            self.held = ""
+            return text[:at], stop
+        safe = next(
+            at
+            for at in range(len(text) + 1)
+            if any(stop.startswith(text[at:]) for stop in self._stops)
+        )
+        self.held = text[safe:]
+        return text[:safe], None

@@ -1,0 +1,119 @@
+"""The memory plan: what the weights and a largest step need, and so how large the cache can be."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from autodeploy.config import Config
+from autodeploy.errors import ConfigError
+from autodeploy.graph.nodes import is_symbolic, value
+from autodeploy.runtime.runner import graph_shapes, largest_shape
+from autodeploy.runtime.sampler import sampler_bytes
+
+CPU_CACHE_BYTES = 2 << 30  # a CPU's memory is shared with everything else
+TEMPORARIES = 3  # a fused op may hold twice its result in scratch memory
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes are in bytes."""
+
+    available: int
+    weights: int
+    working: int  # activations, logits, sampling and CUDA graphs
+    page: int  # of all layers together
+    pages: int
+    tokens_per_block: int
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * self.tokens_per_block
+
+    def __str__(self) -> str:
+        return (
+            f"{_gib(self.available)} available: weights {_gib(self.weights)}, working memory "
+            f"{_gib(self.working)}, KV cache {_gib(self.pages * self.page)} ({self.tokens} tokens)"
+        )
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def available_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def plan_memory(
+    module: GraphModule, config: Config, max_seq_len: int, device: torch.device, available: int
+) -> MemoryPlan:
+    """Plan from shapes alone, so that a model that cannot fit is refused before it loads."""
+    cache = config.kv_cache_config
+    size = cache.tokens_per_block
+    weights = sum(node.meta["recipe"].nbytes for node in module.graph.find_nodes(op="get_attr"))
+    working = _working_bytes(module, config, device)
+    sites = module.meta["attention_sites"]
+    page = sum(math.prod(site.page_shape(size)) * site.dtype.itemsize for site in sites)
+    fitting = int((available - weights - working) * cache.free_gpu_memory_fraction) // page - 1
+
+    one_sequence = -(-max_seq_len // size)
+    wanted = config.max_batch_size * one_sequence
+    needed = one_sequence if config.max_seq_len else 1  # an unset limit yields to the memory
+    if cache.max_tokens is not None:
+        wanted = -(-cache.max_tokens // size)
+    elif device.type == "cpu":
+        wanted = min(wanted, max(CPU_CACHE_BYTES // page, needed))
+    plan = MemoryPlan(available, weights, working, page, max(0, min(wanted, fitting)), size)
+    if fitting < min(needed, wanted):
+        advice = f"max_seq_len {plan.tokens} would fit" if plan.tokens else "no length would fit"
+        raise ConfigError(
+            f"the model and one sequence of {max_seq_len} tokens ({_gib(one_sequence * page)}) "
+            f"do not fit on {device}. {plan}; {advice}. Lower max_num_tokens and max_batch_size "
+            "to need less working memory"
+        )
+    return plan
+
+
+def _working_bytes(module: GraphModule, config: Config, device: torch.device) -> int:
+    logits = value(module.graph.output_node().all_input_nodes[0])
+    shape = largest_shape(config)
+    total = TEMPORARIES * _peak_bytes(module, shape.tokens, shape.sequences + shape.prompt_rows)
+    if device.type == "cuda" and (shapes := graph_shapes(config)):  # each keeps its logits
+        total += TEMPORARIES * _peak_bytes(module, max(s.tokens for s in shapes), 0)
+        total += sum(s.sequences for s in shapes) * logits.shape[-1] * logits.dtype.itemsize
+    return total + sampler_bytes(config.max_batch_size, logits.shape[-1])
+
+
+def _peak_bytes(module: GraphModule, tokens: int, rows: int) -> int:
+    """The most that the results of nodes hold at once. Views count as copies."""
+    _, positions, logit_rows, *_ = module.graph.find_nodes(op="placeholder")
+    sizes = {
+        value(positions).shape[1].node.expr: tokens,
+        value(logit_rows).shape[0].node.expr: rows,
+    }
+    evaluate = functools.cache(lambda expression: int(expression.subs(sizes)))
+
+    def nbytes(tensor: Any) -> int:
+        if not isinstance(tensor, torch.Tensor):
+            return 0
+        shape = (evaluate(size.node.expr) if is_symbolic(size) else size for size in tensor.shape)
+        return math.prod(shape) * tensor.dtype.itemsize
+
+    live: dict[Node, int] = {}
+    peak = 0
+    for node in reversed(module.graph.nodes):  # going backwards, a value is born at its last use
+        for source in node.all_input_nodes:
+            if source.op == "call_function" and source not in live:
+                live[source] = sum(map(nbytes, tree_leaves(value(source))))
+        peak = max(peak, sum(live.values()))
+        live.pop(node, None)
+    return peak

@@ -1,0 +1,114 @@
+"""Running the graph for a batch: from a CUDA graph if one fits, and otherwise op by op."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from autodeploy.config import Config
+from autodeploy.custom_ops.backends.planner import BasePlanner
+from autodeploy.custom_ops.step import Paging, Step, StepShape
+from autodeploy.progress import progress
+from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
+from autodeploy.runtime.sequence import Work
+from autodeploy.runtime.step_buffer import Inputs, StepBuffer, shape_of
+
+GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
+
+
+def largest_shape(config: Config) -> StepShape:
+    sequences = min(config.max_batch_size, config.max_num_tokens)
+    return StepShape(config.max_num_tokens, sequences, sequences, 1, MAX_SCORED_ROWS)
+
+
+def graph_shapes(config: Config) -> list[StepShape]:
+    """Decode steps by batch size, then steps with prefills by token count, smallest first."""
+    largest, graphs = largest_shape(config), config.cuda_graph_config
+    shapes = [
+        StepShape(size, size, size, 0)
+        for size in sorted({min(size, largest.sequences) for size in graphs.batch_sizes})
+    ]
+    for tokens in sorted({min(tokens, largest.tokens) for tokens in graphs.token_counts}):
+        sequences = min(tokens, largest.sequences)
+        shapes.append(StepShape(tokens, sequences, sequences, min(sequences, GRAPH_PREFILLS)))
+    return shapes
+
+
+class Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    paging: Paging[Tensor]
+    logits: Tensor
+
+
+class Runner:
+    """Owns one deployed model's caches, step buffer and CUDA graphs."""
+
+    def __init__(
+        self, module: GraphModule, config: Config, pages: int, max_seq_len: int,
+        device: torch.device,
+    ) -> None:  # fmt: skip
+        self._module, self._config = module, config
+        sites, size = module.meta["attention_sites"], config.kv_cache_config.tokens_per_block
+        self.caches = [  # the extra page is scratch for padding
+            torch.empty((pages + 1, *site.page_shape(size)), dtype=site.dtype, device=device)
+            for site in sites
+        ]
+        backend = module.meta["attention_backend"].load()
+        self._planner: BasePlanner = backend.Planner(sites, size, config.max_batch_size, device)
+        largest = largest_shape(config)
+        max_pages = largest.sequences * min(pages, -(-max_seq_len // size))
+        self.buffer = StepBuffer(largest, max_pages, pages, size, device)
+        self.graphs: dict[StepShape, Captured] = {}
+
+    def run(self, batch: list[Work]) -> Tensor:
+        """Logits for each sequence's last token, then for the scored ones. Nothing is awaited."""
+        exact = shape_of(batch)
+        for shape, captured in () if exact.prompt_rows else self.graphs.items():
+            if shape.tokens >= exact.tokens and shape.prefills >= exact.prefills:
+                self._prepare(batch, shape, captured.paging, captured=True)
+                captured.graph.replay()
+                return captured.logits[: len(batch)]
+        return self.run_eagerly(batch, exact)
+
+    def run_eagerly(self, batch: list[Work], shape: StepShape) -> Tensor:
+        inputs, paging = self.buffer.views(shape)
+        return self._forward(inputs, self._prepare(batch, shape, paging, captured=False))
+
+    def warm_up(self) -> Tensor:
+        """Compile the kernels and capture the graphs, on steps that are all padding."""
+        shapes = graph_shapes(self._config) if self._module.meta["cuda_graphs"] else []
+        shapes = [shape for shape in shapes if self._planner.can_capture(shape)]
+        pool = torch.cuda.graph_pool_handle()
+        with progress("Compiling kernels", len(shapes) + 1) as advance:
+            logits = self.run_eagerly([], StepShape(self._config.max_num_tokens, 1, 1, 1))
+            advance(1)
+            graphs = {}
+            for shape in sorted(shapes, reverse=True):  # smaller graphs reuse the larger's memory
+                graphs[shape] = self._capture(shape, pool)
+                advance(1)
+        self.graphs = {shape: graphs[shape] for shape in shapes}
+        return logits
+
+    def _capture(self, shape: StepShape, pool: "torch.cuda._POOL_HANDLE") -> Captured:
+        inputs, paging = self.buffer.views(shape)
+        step = self._prepare([], shape, paging, captured=True)
+        self._forward(inputs, step)  # compiling is not allowed during capture
+        graph = torch.cuda.CUDAGraph()
+        # "thread_local" leaves other deployed models free to run meanwhile.
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            logits = self._forward(inputs, step)
+        return Captured(graph, paging, logits)
+
+    def _prepare(
+        self, batch: list[Work], shape: StepShape, paging: Paging[Tensor], captured: bool
+    ) -> Step:
+        step = self.buffer.stage(batch, shape, paging)
+        step.plan = self._planner.plan(step, captured)
+        return step
+
+    def _forward(self, inputs: Inputs[Tensor], step: Step) -> Tensor:
+        input_ids = self.buffer.memory.index_select(0, inputs.token_sources)
+        rows = inputs.logit_rows if step.shape.prefills or step.shape.prompt_rows else None
+        positions = inputs.positions[None]
+        return self._module.forward(input_ids[None], positions, rows, step, self.caches)[0]

@@ -1,0 +1,96 @@
+"""Choosing tokens on the device, and starting their copy to the host."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens
+from autodeploy.custom_ops.registry import Target, fastest
+from autodeploy.custom_ops.token_floors import token_floors
+from autodeploy.runtime.adjustments import adjust
+from autodeploy.runtime.sequence import Work
+from autodeploy.runtime.transfer import download, upload
+
+ROW_BLOCK = 64  # rows sorted or softmaxed at once, which bounds the scratch memory
+SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that a sequence's positions all get different seeds
+
+
+def sampler_bytes(max_batch_size: int, vocab_size: int) -> int:
+    """Two float32 copies of the logits, and a block's sort with its indices and scratch."""
+    return vocab_size * (8 * max_batch_size + 48 * ROW_BLOCK)
+
+
+class Scores(NamedTuple):
+    """Logprobs of the raw distribution for some rows. Column 0 is the row's own token."""
+
+    tokens: Tensor  # [rows, 1 + k]
+    logprobs: Tensor  # [rows, 1 + k]
+    ranks: Tensor  # [rows] of the row's own token
+
+
+class Samples(NamedTuple):
+    """A step's results on their way to the host. Wait for `ready` before reading them."""
+
+    picks: Tensor  # [sequences, 2] as `pick_tokens` writes them
+    scores: Scores | None  # for every sequence, if any wants logprobs
+    prompt_scores: Scores | None  # for the scored positions, in batch order
+    ready: torch.cuda.Event | None
+
+
+class Sampler:
+    def __init__(self, out: Tensor, logits_dtype: torch.dtype) -> None:
+        """`out` [max_batch_size, 2] keeps each step's picks on the device for the next."""
+        self._out, self._device = out, out.device
+        example = {"logits": torch.empty(0, dtype=logits_dtype)}
+        self._pick_tokens = fastest(pick_tokens, Target.of(out.device), example)
+        self._token_floors = fastest(token_floors, Target.of(out.device), example)
+
+    def sample(self, logits: Tensor, batch: list[Work]) -> Samples:
+        """Pick a token for every sequence. Those in mid-prompt simply ignore theirs."""
+        count = len(batch)
+        raw, picks = logits[:count], self._out[:count]
+        adjusted = adjust(raw, batch, self._out)
+        self._pick_tokens(adjusted, self._draw(adjusted, batch), picks)
+
+        scores = prompt_scores = None
+        wanted = [w.sequence.sampling.logprobs for w in batch if w.samples]
+        if sizes := [size for size in wanted if size is not None]:
+            scores = _score(raw, picks[:, 0], max(sizes))
+        if scored := [work for work in batch if work.scored]:
+            following = [w.sequence.tokens[w.scored.start + 1 : w.scored.stop + 1] for w in scored]
+            size = max(work.sequence.sampling.prompt_logprobs or 0 for work in scored)
+            tokens = upload(np.concatenate(following), self._device)
+            prompt_scores = _score(logits[count:], tokens, size)
+        picks = download(picks)
+        ready = torch.cuda.current_stream().record_event() if logits.is_cuda else None
+        return Samples(picks, scores, prompt_scores, ready)
+
+    def warm_up(self, logits: Tensor) -> None:
+        """Compile greedy sampling. The other kinds compile when a request first uses them."""
+        self._pick_tokens(logits, None, self._out[: len(logits)])
+
+    def _draw(self, logits: Tensor, batch: list[Work]) -> Draw | None:
+        settings = [work.sequence.sampling for work in batch]
+        if not any(sampling.temperature for sampling in settings):
+            return None
+        seeds = [
+            (s.seed + w.end * SEED_STRIDE) % 2**63 for s, w in zip(settings, batch, strict=True)
+        ]
+        table = np.array([(s.temperature, s.top_k, s.top_p, s.min_p) for s in settings], np.float32)
+        filters = upload(table, self._device)
+        floors = None
+        if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
+            floors = self._token_floors(logits, filters)
+        return Draw(filters[:, 0], floors, upload(np.array(seeds), self._device))
+
+
+def _score(logits: Tensor, tokens: Tensor, size: int) -> Scores:
+    blocks = []
+    for rows, own in zip(logits.split(ROW_BLOCK), tokens[:, None].split(ROW_BLOCK), strict=True):
+        logprobs = rows.log_softmax(-1, dtype=torch.float32)
+        ids = torch.cat((own, logprobs.topk(min(size, logits.shape[1])).indices), 1)
+        values = logprobs.gather(1, ids)
+        blocks.append((ids, values, (logprobs > values[:, :1]).sum(1) + 1))
+    return Scores(*(download(torch.cat(parts)) for parts in zip(*blocks, strict=True)))

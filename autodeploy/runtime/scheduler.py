@@ -1,0 +1,134 @@
+"""Continuous batching: which tokens run in the next step, and on which pages. No tensors."""
+
+import hashlib
+from collections import OrderedDict
+
+from autodeploy.config import Config
+from autodeploy.runtime.page_pool import PagePool
+from autodeploy.runtime.sequence import Sequence, Work
+
+MAX_SCORED_ROWS = 256  # a step's rows of logits for prompt logprobs, which bounds their memory
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest sequence starts again later."""
+
+    def __init__(self, config: Config, pages: int) -> None:
+        self._config = config
+        self._page_size = config.kv_cache_config.tokens_per_block
+        self.pool = PagePool(pages)
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.preemptions = 0
+        self.reused_tokens = 0
+        self._tokens_left = self._rows_left = 0  # in the step being scheduled
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        """A step in flight may still write these pages, but it runs before any that reuses them."""
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self.pool.release(reversed(sequence.pages))  # so that a prefix outlives its continuations
+        del sequence.pages[:]
+        sequence.computed = sequence.published = 0
+
+    def schedule(self) -> list[Work]:
+        """The next step's work, with sequences of one token first."""
+        self._tokens_left, self._rows_left = self._config.max_num_tokens, MAX_SCORED_ROWS
+        batch, preemptions = [], self.preemptions
+        for sequence in list(self.running):
+            runs = sequence in self.running and sequence.length < sequence.max_length
+            if runs and self._has_budget(sequence) and self._grow(sequence):
+                batch.append(self._take(sequence))
+        while self.waiting and preemptions == self.preemptions:
+            sequence = next(iter(self.waiting))
+            if not self._admit(sequence):
+                break
+            batch.append(self._take(sequence))
+        batch.sort(key=lambda work: work.end - work.start > 1)
+        return batch
+
+    def publish(self, batch: list[Work]) -> None:
+        """Offer the pages that a launched step fills to the requests of later steps."""
+        if not self._config.kv_cache_config.enable_block_reuse:
+            return
+        for sequence, _, end, _, _ in batch:
+            while (sequence.published + 1) * self._page_size <= min(end, len(sequence.tokens)):
+                index = sequence.published
+                self.pool.publish(sequence.pages[index], self._hash(sequence, index))
+                sequence.published += 1
+
+    def _has_budget(self, sequence: Sequence) -> bool:
+        return self._tokens_left > 0 and (self._rows_left > 0 or not sequence.unscored)
+
+    def _take(self, sequence: Sequence) -> Work:
+        start, length = sequence.computed, sequence.length
+        end = min(length, start + self._tokens_left)
+        scored = unscored = sequence.unscored
+        if unscored:
+            if len(unscored) > self._rows_left:
+                end = min(end, unscored.start + self._rows_left)
+            scored = unscored[: max(0, end - unscored.start)]
+            sequence.unscored = unscored[len(scored) :]
+            self._rows_left -= len(scored)
+        self._tokens_left -= end - start
+        sequence.computed = end
+        return Work(sequence, start, end, end == length, scored)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Give a running sequence pages for all its tokens, unless it is preempted itself."""
+        while len(sequence.pages) * self._page_size < sequence.length:
+            if self.pool.free:
+                sequence.pages.append(self.pool.allocate())
+                continue
+            youngest = next(reversed(self.running))
+            self.remove(youngest)
+            self.add(youngest)
+            self.waiting.move_to_end(youngest, last=False)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self, sequence: Sequence) -> bool:
+        full = len(self.running) >= self._config.max_batch_size
+        if full or sequence.in_flight or not self._has_budget(sequence):
+            return False
+        found = self._cached_prefix(sequence)
+        cached = len(found) * self._page_size
+        needed = -(-sequence.length // self._page_size) - len(found)
+        if needed + sum(map(self.pool.is_free, found)) > self.pool.free:
+            return False
+        whole = min(sequence.length - cached, self._config.max_num_tokens)
+        if not self._config.enable_chunked_prefill and whole > self._tokens_left:
+            return False
+        for page in found:
+            self.pool.share(page)
+        sequence.pages.extend(found + [self.pool.allocate() for _ in range(needed)])
+        sequence.computed, sequence.published = cached, len(found)
+        if sequence.reused is None:
+            sequence.reused = cached
+            self.reused_tokens += cached
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Cached pages that end before the first token whose logits are needed."""
+        first_needed = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        found = []
+        for index in range(first_needed // self._page_size):
+            if (page := self.pool.find(self._hash(sequence, index))) is None:
+                break
+            found.append(page)
+        return found
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        """Hashes are asked for in order. A collision would leak a request, hence SHA-256."""
+        hashes, size = sequence.page_hashes, self._page_size
+        if index == len(hashes):
+            tokens = sequence.tokens[index * size : (index + 1) * size].tobytes()
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
+        return hashes[index]

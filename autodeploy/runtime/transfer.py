@@ -1,0 +1,20 @@
+"""Copies between host and device that do not make the host wait."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(tensor: Tensor) -> Tensor:
+    """Start a copy. It may be read once an event recorded after this call has passed."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def on_device(device: torch.device) -> torch.cuda.device:
+    """Make `device` current, which is where Triton launches. It does nothing for a CPU."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)

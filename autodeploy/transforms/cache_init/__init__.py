@@ -1,0 +1,1 @@
+"""Passes that give stateful ops their caches."""

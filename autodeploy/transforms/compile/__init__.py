@@ -1,0 +1,1 @@
+"""The pass that decides how the finished graph is executed."""

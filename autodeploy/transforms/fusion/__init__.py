@@ -1,0 +1,1 @@
+"""Passes that merge canonical ops, and then choose their kernels."""

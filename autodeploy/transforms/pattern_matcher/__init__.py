@@ -1,0 +1,1 @@
+"""Passes that recognise structure in aten ops and give it a canonical op."""

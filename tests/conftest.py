@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Triton's interpreter, which runs kernels on the CPU."""
+    if HAS_GPU:
+        pytest.skip("the kernels are compiled for the GPU in this process")
+    module = pytest.importorskip("triton.runtime.interpreter")
+    patch_tensor = module._patch_lang_tensor
+
+    # Triton 3.6 reads a loop bound as int(array), which numpy 2.4 and later refuse.
+    def with_loop_bounds(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(module, "_patch_lang_tensor", with_loop_bounds)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """Where a Triton kernel can run."""
+    if request.param == "cpu":
+        request.getfixturevalue("interpreter")
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def half(kernel_device):
+    """The interpreter's bfloat16 arithmetic is wrong, so there float16 stands in."""
+    return torch.bfloat16 if kernel_device.type == "cuda" else torch.float16

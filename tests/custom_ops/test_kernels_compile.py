@@ -1,0 +1,33 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
+SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8.9 and 12.0
+
+
+@pytest.mark.parametrize(
+    ("model", "capability"), [("qwen3-0.6b", 90), ("llama-8b", 86), ("llama-1b", 100)]
+)
+def test_kernels_compile_and_fit(model, capability):
+    script = Path(__file__).with_name("compile_kernels.py")
+    done = subprocess.run(
+        [sys.executable, script, MODELS / model, str(capability)],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    families = {"gemv", "skinny", "norm", "activation", "write_cache", "prefill", "decode"}
+    assert {kernel["name"] for kernel in kernels} >= {f"{name}_kernel" for name in families}
+    for kernel in kernels:
+        assert kernel["waits_if_chained"], kernel
+        assert capability != 90 or not kernel["spilled"], kernel
+        assert capability != 86 or kernel["shared"] <= SMALLEST_SHARED_MEMORY, kernel
