@@ -113,7 +113,7 @@ def bench(
     config: Files = None,
     assignments: Assignments = None,
 ) -> None:
-    """Time decode, first-token latency and throughput. A folder with no weights gets random ones."""
+    """Time decode, first-token latency and throughput. A bare config gets random weights."""
     if unknown := set(only or ()) - WORKLOADS.keys():
         raise ConfigError(f"no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
     from autodeploy.bench.run import format_results, run_benchmark  # it imports torch

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import GraphModule
@@ -30,7 +30,7 @@ from autodeploy.transforms.manager import WEIGHT_FREE_STAGES
 
 logger = logging.getLogger("autodeploy")
 
-Model = str | os.PathLike[str] | PreTrainedModel
+Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
 
 def auto_deploy(

@@ -152,7 +152,7 @@ class LLM:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         with self._submitted(completions, events.put):
             for _ in completions:
-                while not _is_last(event := events.get()):
+                while not _is_last(event := _next(events)):
                     yield event
                 yield event
 
@@ -195,6 +195,12 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
 
 def _completions(requests: list[Request]) -> list[Completion]:
     return [completion for request in requests for completion in request.completions]
+
+
+def _next(events: queue.SimpleQueue[Event]) -> Event:
+    while True:  # a wait with no timeout can sleep through Ctrl-C
+        with suppress(queue.Empty):
+            return events.get(timeout=0.1)
 
 
 def _is_last(event: Event) -> bool:

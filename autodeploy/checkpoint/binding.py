@@ -76,7 +76,7 @@ def _rename(model: PreTrainedModel, state: dict[str, Tensor], tensors: Tensors) 
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-    keys = {}
+    keys: dict[str, str] = {}
     for key in tensors:
         name, converted = rename_source_key(
             key, renamings, converters, model.base_model_prefix, state

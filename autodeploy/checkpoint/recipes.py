@@ -36,6 +36,11 @@ class Recipe(ABC):
         return out
 
     @property
+    def label(self) -> str:
+        """What the weight is called in a graph."""
+        return self.name if type(self) is Stored else f"{self.name}_{type(self).__name__.lower()}"
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -102,7 +107,7 @@ class Concatenated(Recipe):
     @staticmethod
     def of(*parts: Recipe) -> "Concatenated":
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return Concatenated(f"{parts[0].name}_fused", shape, parts[0].dtype, parts)
+        return Concatenated(parts[0].name, shape, parts[0].dtype, parts)
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         for part, rows in zip(self.parts, out.split([p.shape[0] for p in self.parts]), strict=True):

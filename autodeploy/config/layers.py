@@ -37,8 +37,9 @@ class Layers:
 
     def validate(self, model: type[Model], path: KeyPath = ()) -> Model:
         """The merged settings under `path`, as `model`."""
+        settings = _find(self.merged, path)[1]
         try:
-            return model.model_validate(_find(self.merged, path)[1] or {})
+            return model.model_validate({} if settings is None else settings)
         except ValidationError as errors:
             error = errors.errors()[0]
         location = (*path, *error["loc"])

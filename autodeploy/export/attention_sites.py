@@ -21,7 +21,7 @@ def canonicalize_attention(module: GraphModule, max_seq_len: int) -> None:
         args = arguments(site)
         if cause := args["objection"] or _shape_objection(args["q"], args["k"], args["v"]):
             raise refuse(site, cause)
-        window, chunk = args["window"], None
+        window, chunk = None, None
         if args["mask"] is not None:  # transformers' eager attention heeds only the mask
             marker = _find_marker(args["mask"], site)
             if marker not in masks:

@@ -22,13 +22,14 @@ from autodeploy.export.refusal import refuse
 from autodeploy.export.skeleton import build_skeleton
 from autodeploy.export.trace import lift, trace
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import recipe, static_shape, value
+from autodeploy.graph.nodes import op_name, recipe, static_shape, value
 from autodeploy.graph.tidy import tidy
 from autodeploy.progress import progress
 
 logger = logging.getLogger("autodeploy")
 
 UNSTATED_MAX_SEQ_LEN = 8192
+OWN_ATTENTION = "the model never calls transformers' attention interface"
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,15 @@ def _canonical_graph(model: nn.Module, max_seq_len: int) -> GraphModule:
     use_position_ids(module)
     canonicalize_attention(module, max_seq_len)
     tidy(module)
+    has_attention = module.graph.find_nodes(op="call_function", target=attention)
+    for node in () if has_attention else module.graph.nodes:
+        if op_name(node) in ("softmax", "scaled_dot_product_attention"):
+            raise refuse(node, OWN_ATTENTION)
     check_packing(module)
     output, logit_rows = module.graph.output_node(), module.graph.find_nodes(op="placeholder")[2]
     (logits,) = output.all_input_nodes
-    if not module.graph.find_nodes(op="call_function", target=attention):
-        raise refuse(logits, "the model never calls transformers' attention interface")
+    if not has_attention:
+        raise refuse(logits, OWN_ATTENTION)
     if static_shape(value(logits))[:-1] != [1, -1]:
         raise refuse(logits, "the model does not give one row of logits for each token")
     output.args = (Editor(module).call(select_rows, logits, logit_rows),)

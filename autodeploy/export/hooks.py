@@ -19,7 +19,7 @@ BOOKKEEPING = {"dropout", "use_cache", "position_ids", "cache_position", "logits
 _LIBRARY = torch.library.Library("autodeploy", "DEF")
 _LIBRARY.define(
     "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, float scale, "
-    "float? softcap, int? window, str? objection) -> Tensor"
+    "float? softcap, str? objection) -> Tensor"
 )
 _LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
 _LIBRARY.define("mask_marker(Tensor allowed, int? local_size, ScalarType dtype) -> Tensor")
@@ -54,10 +54,11 @@ def _attention(
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if attention_mask is None and not causal:
         objection = "attention is not causal"
+    elif attention_mask is None and sliding_window is not None:
+        objection = "attention has a window but no mask, so transformers' own kernels disagree"
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    site = attention_site(q, k, v, attention_mask, s_aux, scale, softcap, sliding_window, objection)
-    return site, None
+    return attention_site(q, k, v, attention_mask, s_aux, scale, softcap, objection), None
 
 
 def _mask(

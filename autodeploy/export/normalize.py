@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from autodeploy.export.packing import CASTS, COPIES, RESHAPES
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import arguments, calls, op_name, static_shape, value
-from autodeploy.graph.tidy import merge_duplicates, tidy
+from autodeploy.graph.tidy import tidy
 
 aten = torch.ops.aten
 
@@ -24,7 +24,6 @@ def normalize(module: GraphModule) -> None:
             simpler = _respell(edit.at(node), node)
             if simpler is not None:
                 edit.replace(node, simpler)
-    merge_duplicates(module.graph)
     tidy(module)
 
 

@@ -34,11 +34,11 @@ FILLS = {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "expand"}
 
 # Token-wise as long as the result keeps exactly one token axis, which is checked for every op.
 TOKEN_WISE = CASTS | COPIES | FILLS | {
-    "transpose", "permute", "t", "stack", "getitem", "expand_as", "zeros_like", "ones_like",
+    "transpose", "permute", "t", "mT", "stack", "getitem", "expand_as", "zeros_like", "ones_like",
     "full_like", "copy", "where", "masked_fill", "rsub", "floor_divide", "__and__", "__or__",
-    "gelu", "silu", "relu", "softplus", "polar", "view_as_real", "view_as_complex", "one_hot",
+    "multiply", "gelu", "silu", "relu", "softplus", "polar", "view_as_real", "view_as_complex",
     "embedding", "linear", "addmm", "mm", "bmm", "matmul", "einsum", "outer",
-    "layer_norm", "rms_norm",
+    "one_hot", "layer_norm", "rms_norm",
 }  # fmt: skip
 
 # Token-wise unless `dim` names the token axis.
@@ -93,13 +93,20 @@ def _objection(node: Node, tokens: Any) -> str | None:
         return "draws random numbers"
 
     given = [value(source) for source in node.all_input_nodes]
-    if any(map(is_symbolic, given)) and name not in RESHAPES | FILLS:
+    if any(map(is_symbolic, given)) and (
+        name not in RESHAPES | FILLS or is_symbolic(fake_arguments(node).get("fill_value"))
+    ):
         return "uses the number of tokens as a value"
     inputs = [x for x in _tensors(given) if token_axis(x) is not None]
     if not inputs or name in FILLS or node.target is attention:
         return None
     if any(token_axis(output) is None for output in outputs):
         return "reduces over tokens or picks among them"
+    if name in ("gather", "scatter"):  # the index must line up with the tokens of the others
+        args, x = fake_arguments(node), outputs[0]
+        aligned = all(token_axis(t) == token_axis(x) for t in _tensors(list(args.values())))
+        along = args["dim"] % x.ndim == token_axis(x)
+        return None if aligned and not along else "works along the tokens"
     if name in RESHAPES:
         return None if _outer(inputs[0]) == _outer(outputs[0]) else "folds tokens into another axis"
     if name in TOKEN_WISE or is_pointwise(node):

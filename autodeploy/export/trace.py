@@ -9,7 +9,8 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.checkpoint.recipes import Constant, Recipe, Stored
-from autodeploy.export.refusal import refuse, refuse_trace
+from autodeploy.export.length_guards import LengthGuards
+from autodeploy.export.refusal import refuse, refuse_failure
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import op_name, value
 from autodeploy.graph.tidy import tidy
@@ -26,29 +27,33 @@ class Logits(nn.Module):
     The model makes its own positions, which `packing` later replaces with `position_ids`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, guards: LengthGuards) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._watch = model, guards.watch
 
     def forward(self, input_ids: Tensor, position_ids: Tensor, logit_rows: Tensor) -> Tensor:
-        return self.model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+        self._watch(input_ids.shape[1])  # type: ignore[arg-type]
+        try:
+            return self.model(input_ids=input_ids, use_cache=False, return_dict=True).logits
+        except Exception as error:  # left as it is, it would make torch print the graph so far
+            raise refuse_failure(self.model, error) from error
 
 
 def trace(model: nn.Module, max_seq_len: int) -> ExportedProgram:
-    # A model that branches on the length within this range fails to export, as it should.
-    tokens = Dim("tokens", min=2, max=max(max_seq_len, EXAMPLE_TOKENS))
+    max_tokens = max(max_seq_len, EXAMPLE_TOKENS)
+    tokens = Dim("tokens", min=2, max=max_tokens)
     ids = torch.zeros(1, EXAMPLE_TOKENS, dtype=torch.long)
     example = ids, ids.clone(), torch.zeros(3, dtype=torch.long)
     shapes = {1: tokens}, {1: tokens}, {0: Dim("rows")}
-    try:
-        with _TRACING, torch.no_grad():
-            program = torch.export.export(
-                Logits(model), example, dynamic_shapes=shapes, strict=False
-            )
+    guards = LengthGuards(model, max_tokens)
+    with _TRACING, torch.no_grad():
+        try:
+            wrapper = Logits(model, guards)
+            program = torch.export.export(wrapper, example, dynamic_shapes=shapes, strict=False)
             # Functionalizing takes longer than exporting, so it is the last resort.
             return program if _undo_mutations(program.graph) else program.run_decompositions({})
-    except Exception as error:
-        raise refuse_trace(model, error) from error
+        except Exception as error:
+            raise guards.refusal or refuse_failure(model, error) from error.__cause__ or error
 
 
 def _undo_mutations(graph: Graph) -> bool:

@@ -74,7 +74,7 @@ class Editor:
         """The node for this recipe. Until weights load, its attribute is a meta tensor."""
         if recipe in self._weights and not self._weights[recipe]._erased:
             return self._weights[recipe]
-        name = re.sub(r"\W|^(?=\d)", "_", recipe.name)
+        name = re.sub(r"\W|^(?=\d)", "_", recipe.label)
         while hasattr(self.module, name):
             name += "_"
         placeholder = torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")

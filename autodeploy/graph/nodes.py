@@ -4,7 +4,8 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.fx.node import map_arg
 
 from autodeploy.checkpoint.recipes import Recipe
 
+NOT_MODEL_CODE = (Path(torch.__file__).parent, Path(__file__).parents[1])
 REQUIRED = inspect.Parameter.empty
 FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -51,7 +53,7 @@ def token_axis(tensor: Tensor) -> int | None:
     return next((axis for axis, size in enumerate(tensor.shape) if is_symbolic(size)), None)
 
 
-def is_symbolic(size: object) -> bool:
+def is_symbolic(size: object) -> TypeGuard[torch.SymInt]:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
@@ -99,8 +101,12 @@ class Origin(NamedTuple):
         return f"{self.module} ({self.source})"
 
 
+def is_model_code(file: str) -> bool:
+    return not any(Path(file).is_relative_to(place) for place in NOT_MODEL_CODE)
+
+
 def origin(node: Node) -> Origin:
     modules = list(node.meta.get("nn_module_stack", {}).values())
     path = modules[-1][0].partition(".")[2] if modules else ""  # drop export's wrapper
-    frames = FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [f for f in FRAME.findall(node.meta.get("stack_trace") or "") if is_model_code(f[0])]
     return Origin(path or "the model", ":".join(frames[-1]) if frames else "source unknown")

@@ -1,6 +1,5 @@
 """Tokens to text, one at a time, with stop strings. Whole and streamed answers both use it."""
 
-import os
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[list[int]], str]
@@ -36,7 +35,9 @@ class Detokenizer:
     def held_text(self) -> str:
         """The text of the held tokens, with U+FFFD for a character that is cut short."""
         text = self._decode(self._context + self._held)
-        return text[len(os.path.commonprefix((text, self._context_text))) :]
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(self._held)  # one bad byte spoils a run of byte tokens, context and all
 
 
 class StopStrings:

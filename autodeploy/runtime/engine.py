@@ -43,7 +43,7 @@ class Launched(NamedTuple):
 
 
 class Engine:
-    """`submit`, `cancel`, `stats` and `close` may be called from any thread."""
+    """`submit`, `cancel`, `stats` and `close` serve any thread; the rest, only its own."""
 
     def __init__(
         self, scheduler: Scheduler, runner: Runner, sampler: Sampler, device: torch.device
@@ -58,25 +58,14 @@ class Engine:
         self._thread.start()
 
     def submit(self, completions: list[Completion]) -> None:
-        def add() -> None:
-            for completion in completions:
-                self._open[completion.sequence] = completion
-                self.scheduler.add(completion.sequence)
-
         with self._closing:  # nothing may be queued behind the order to stop
             if self._closed:
                 raise AutoDeployError("the model has been closed")
-            self._commands.put(add)
+            self._commands.put(lambda: self.add(completions))
 
     def cancel(self, completions: list[Completion]) -> None:
         """Drop those that are still open, before the next step."""
-
-        def drop() -> None:
-            for completion in completions:
-                if completion.sequence in self._open:
-                    self._finish(completion.sequence)
-
-        self._commands.put(drop)
+        self._commands.put(lambda: self.drop(completions))
 
     def stats(self) -> Stats:
         scheduler, pool = self.scheduler, self.scheduler.pool
@@ -89,6 +78,20 @@ class Engine:
             self._commands.put(None)
         if threading.current_thread() is not self._thread:  # the garbage collector runs anywhere
             self._thread.join()
+
+    @property
+    def idle(self) -> bool:
+        return not self._open and self._in_flight is None
+
+    def add(self, completions: list[Completion]) -> None:
+        for completion in completions:
+            self._open[completion.sequence] = completion
+            self.scheduler.add(completion.sequence)
+
+    def drop(self, completions: list[Completion]) -> None:
+        for completion in completions:
+            if completion.sequence in self._open:
+                self._finish(completion.sequence)
 
     def step(self) -> None:
         launched = self._launch()
@@ -112,7 +115,7 @@ class Engine:
 
     def _obey(self) -> bool:
         """Run the queued commands, waiting for one if idle. Returns whether to go on."""
-        while not self._commands.empty() or not (self._open or self._in_flight):
+        while not self._commands.empty() or self.idle:
             if (command := self._commands.get()) is None:
                 return False
             command()

@@ -134,7 +134,7 @@ class OneOf(Pattern):
             yield from alternative.match(found, so_far)
 
 
-def maybe_cast(pattern: Pattern, dtype: object = Anything()) -> Pattern:  # noqa: B008
+def maybe_cast(pattern: Pattern, dtype: object = Anything()) -> Pattern:
     """`pattern`, or a cast of it. The cast may have other users: it simply stays for them."""
     return OneOf(Call(aten.to.dtype, pattern, dtype, shared=True), pattern)
 

@@ -22,7 +22,7 @@ WORKSPACE_BYTES = 256 << 20
 
 
 class Planner(BasePlanner):
-    """Keeps a FlashInfer wrapper for each kind of site: one per CUDA graph, and one for the rest."""
+    """Each kind of site has a FlashInfer wrapper for each CUDA graph, and one for other steps."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

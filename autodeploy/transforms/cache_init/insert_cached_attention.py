@@ -1,6 +1,5 @@
 import operator
 
-
 from autodeploy.custom_ops import attention, paged_attention
 from autodeploy.custom_ops.paged_attention import AttentionSite
 from autodeploy.graph.nodes import arguments, value

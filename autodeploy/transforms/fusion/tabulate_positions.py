@@ -1,8 +1,10 @@
+import math
+
 import torch
 from torch.fx import Node
 
 from autodeploy.checkpoint.recipes import Constant, Table
-from autodeploy.graph.nodes import is_view, recipe, static_shape, token_axis, value
+from autodeploy.graph.nodes import is_symbolic, is_view, recipe, static_shape, token_axis, value
 from autodeploy.graph.tidy import ancestors, extract
 from autodeploy.transforms import Job, Stage, register_pass
 
@@ -29,7 +31,7 @@ def tabulate_positions(job: Job) -> None:
             continue
         result = value(node)
         shape = (job.exported.max_seq_len, result.shape[-1])
-        table = Table("position_table", shape, result.dtype, extract(nodes, [positions], node))
+        table = Table(node.name, shape, result.dtype, extract(nodes, [positions], node))
         if table.nbytes > MAX_TABLE_BYTES:
             job.decline(node, f"the table would take {table.nbytes >> 20} MiB; lower max_seq_len")
             continue
@@ -44,5 +46,5 @@ def _is_one_row_per_token(node: Node) -> bool:
     result = value(node)
     if not isinstance(result, torch.Tensor) or token_axis(result) in (None, result.ndim - 1):
         return False
-    leading = [size for size in result.shape[:-1] if not isinstance(size, int) or size != 1]
-    return len(leading) == 1 and leading[0].node.expr.is_Symbol
+    rows = math.prod(result.shape[:-1])
+    return is_symbolic(rows) and rows.node.expr.is_Symbol
