@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -118,8 +119,7 @@ def bench(
         raise ConfigError(f"no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
     from autodeploy.bench.run import format_results, run_benchmark  # it imports torch
 
-    folder = Path(model).expanduser()
-    no_weights = folder.is_dir() and not any(folder.glob("*.safetensors*"))
+    no_weights = os.path.isdir(model) and not any(Path(model).glob("*.safetensors*"))
     base = {"max_seq_len": 9216, "skip_loading_weights": no_weights}
     with _deploy(model, config, assignments, base) as llm:
         results = run_benchmark(llm, only or WORKLOADS)
@@ -159,6 +159,7 @@ def main() -> None:
     logger = logging.getLogger("autodeploy")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app(prog_name="autodeploy")
     except AutoDeployError as error:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -33,6 +34,10 @@ logger = logging.getLogger("autodeploy")
 Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
 
+# torch.export keeps its state in globals, and each memory plan must see the models before it.
+_BUILDING = threading.RLock()
+
+
 def auto_deploy(
     model: Model,
     config: Source | Sequence[Source] | None = None,
@@ -53,8 +58,9 @@ def auto_deploy(
     elif not hasattr(tokenizer, "apply_chat_template"):
         raise ConfigError(f"tokenizer takes a transformers tokenizer, not {tokenizer!r:.80}")
     dtype = _choose_dtype(pipeline.config, target, checkpoint)
-    exported = export_model(checkpoint, pipeline.config, dtype)
-    return deploy(exported, pipeline, target, tokenizer, checkpoint.generation_config)
+    with _BUILDING:
+        exported = export_model(checkpoint, pipeline.config, dtype)
+        return deploy(exported, pipeline, target, tokenizer, checkpoint.generation_config)
 
 
 def build_graph(
@@ -75,8 +81,9 @@ def build_graph(
         target = Target(torch.device("cuda"), capability)
     checkpoint = open_checkpoint(model, pipeline.config)
     dtype = _choose_dtype(pipeline.config, target, checkpoint)
-    exported, report = export_model(checkpoint, pipeline.config, dtype), Report()
-    pipeline.run(exported.graph, exported, target, report, WEIGHT_FREE_STAGES)
+    with _BUILDING:
+        exported, report = export_model(checkpoint, pipeline.config, dtype), Report()
+        pipeline.run(exported.graph, exported, target, report, WEIGHT_FREE_STAGES)
     return exported.graph, report
 
 
@@ -86,7 +93,7 @@ def deploy(
     """Serve an exported model, which is left as it is for other pipelines."""
     config, device, max_seq_len = pipeline.config, target.device, exported.max_seq_len
     module, report = exported.copy_graph(), Report()
-    with on_device(device), torch.no_grad():
+    with on_device(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
         pipeline.run(module, exported, target, report, WEIGHT_FREE_STAGES)
         memory = plan_memory(module, config, max_seq_len, device, available_memory(device))
         logger.info("%s, %s", device, memory)

@@ -36,10 +36,10 @@ class SamplingParams(BaseModel):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
     stop_token_ids: Annotated[list[TokenId], BeforeValidator(_as_list)] = []
     ignore_eos: bool = False
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[TokenId, float] | None = None
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
     logprobs: LogprobCount | None = None
     prompt_logprobs: LogprobCount | None = None
 

@@ -30,13 +30,48 @@ SIZES = {
     "eos_token_id": 2,
 }
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"moe_intermediate_size": 48, "num_experts_per_tok": 3}
+LATENT = EXPERTS | {
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.8,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "head_dim": ...,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 PARTICULARS = {
     "qwen2": {"use_sliding_window": True, **WINDOWS},
     "mistral": {"sliding_window": 8},
     "gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9, **WINDOWS},
     "gemma3_text": {"query_pre_attn_scalar": 9, **WINDOWS},
     "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 8},
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 6, "residual_multiplier": 0.5, "head_dim": ...},
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 3, **WINDOWS},
+    "qwen2_moe": {"num_experts": 8, "shared_expert_intermediate_size": 80, **EXPERTS},
+    "qwen3_moe": {"num_experts": 16, "norm_topk_prob": True, **EXPERTS},
+    "glm4_moe_lite": {**LATENT, "n_group": 1, "topk_group": 1, "v_head_dim": 24},
+    "deepseek_v2": {**LATENT, "q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": {**LATENT, "rope_parameters": YARN},
 }
+
+LATENT_FAMILIES = ["glm4_moe_lite", "deepseek_v2", "deepseek_v3"]
+MOE_FAMILIES = [*LATENT_FAMILIES, "qwen2_moe", "qwen3_moe", "mixtral", "gpt_oss", "granitemoe"]
+STREAMS = {"multi_stream_moe": {"enabled": True}, "multi_stream_mla_attn": {"enabled": True}}
 
 # Pages and steps so small that every prompt crosses their borders.
 SMALL = {"max_num_tokens": 16, "max_batch_size": 4, "kv_cache_config": {"tokens_per_block": 4}}
@@ -46,13 +81,15 @@ def tiny_model(model_type="llama", **changes):
     arguments = copy.deepcopy(SIZES | PARTICULARS.get(model_type, {}) | changes)
     arguments = {name: value for name, value in arguments.items() if value is not ...}
     config = AutoConfig.for_model(model_type, **arguments)
-    return sensitive(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return sensitive(AutoModelForCausalLM.from_config(config, **plain))
 
 
 def sensitive(model):
     """Redraw the weights: with the default ones, a dropped feature barely moves the logits."""
     generator = torch.Generator(model.device).manual_seed(0)
-    for weight in model.eval().requires_grad_(False).parameters():
+    biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for weight in (*model.eval().requires_grad_(False).parameters(), *biases):
         noise = torch.randn(weight.shape, generator=generator, device=model.device)
         weight.copy_(noise * weight.shape[-1] ** -0.5 if weight.ndim > 1 else weight + 0.3 * noise)
     return model

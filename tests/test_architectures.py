@@ -7,6 +7,8 @@ from autodeploy.config import Layers
 from autodeploy.custom_ops.registry import Support
 from autodeploy.transforms.registry import available_passes
 from tests.models import (
+    LATENT_FAMILIES,
+    STREAMS,
     Exporter,
     assert_matches,
     assert_serves,
@@ -20,12 +22,14 @@ FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3
 OPTIONAL = [name for name in Layers().merged["transforms"] if not available_passes()[name].required]
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*FAMILIES, *LATENT_FAMILIES, "qwen2_moe", "gpt_oss"])
 def test_alone_and_in_a_mixed_batch_with_each_optional_pass_off(model_type, subtests):
     exporter = exported(model_type)
     variants = [{}, {"select_kernels": {"references": True}}]
     variants += [{name: {"enabled": False}} for name in OPTIONAL]
     variants += [{name: {"enabled": False} for name in OPTIONAL}]
+    if model_type in LATENT_FAMILIES:
+        variants += [STREAMS | {name: {"enabled": False}} for name in OPTIONAL]
     for transforms in variants:
         with subtests.test(str(transforms)), exporter.deploy(transforms=transforms) as llm:
             assert_serves(llm, exporter.model)
@@ -61,8 +65,9 @@ def test_no_arithmetic_is_left_to_aten_in_the_layers(model_type):
                 "no_rope_layers": [1, 0],
                 "floor_scale": 4,
                 "intermediate_size_mlp": 96,
+                "use_qk_norm": False,
             },
-            0,
+            1,
         ),
     ],
 )
@@ -81,12 +86,12 @@ def test_compile_backends(backend):
         assert (llm.report["compile_model"].matches > 0) == (backend != "torch-simple")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "glm4_moe_lite", "gpt_oss"])
 def test_the_gpu_graph_runs_in_the_interpreter(interpreter, monkeypatch, model_type):
     monkeypatch.setattr(Support, "objection", lambda *arguments: None)  # so Triton comes first
     exporter = exported(model_type)
     with exporter.deploy() as llm, torch.no_grad():
-        assert "paged_attention: triton x2" in llm.report["select_kernels"].notes
+        assert llm.graph.meta["attention_backend"].name == "triton"
         for prompts in (random_prompts(19, 3), random_prompts(1)):
             for result in llm.generate(prompts, greedy(2, logprobs=5)):
                 assert_matches(exporter.model, result)

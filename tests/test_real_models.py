@@ -25,7 +25,9 @@ def load(name, dtype):
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", [SMOLLM, "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+)
 def test_greedy_text_and_logprobs_alone_and_in_a_mixed_batch(name):
     model = load(name, torch.float32)
     params = SamplingParams(max_tokens=16, temperature=0, logprobs=5, prompt_logprobs=1)

@@ -3,23 +3,29 @@
 import time
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from autodeploy.custom_ops import linear
+from autodeploy.custom_ops.moe import choices_per_token
 from autodeploy.custom_ops.registry import Target, fastest
-from autodeploy.graph.nodes import op_name
+from autodeploy.graph.nodes import arguments, fake_arguments, op_name, value
 from autodeploy.runtime.transfer import on_device
 
 COLUMNS = 4096
 
 
 def bytes_per_token(module: GraphModule) -> int:
-    """Every weight counts, except tables of which a token looks up one row."""
+    """Every weight counts, except tables that a token looks up and experts that it passes over."""
     return sum(
-        node.meta["recipe"].nbytes
+        round(node.meta["recipe"].nbytes * max(_share_read(node, user) for user in node.users))
         for node in module.graph.find_nodes(op="get_attr")
-        if any(op_name(user) != "embedding" for user in node.users)
     )
+
+
+def _share_read(weight: Node, user: Node) -> float:
+    if op_name(user) == "moe" and weight in arguments(user)["experts"]:
+        return choices_per_token(fake_arguments(user)) / value(weight).shape[0]
+    return op_name(user) != "embedding"
 
 
 def read_bandwidth(device: torch.device) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import psutil
 import torch
 
+from autodeploy.bench.experts import experts_hit
 from autodeploy.bench.floor import bytes_per_token, read_bandwidth
 from autodeploy.bench.workloads import WORKLOADS, Timer
 from autodeploy.llm import LLM
@@ -29,6 +30,7 @@ def run_benchmark(llm: LLM, names: Iterable[str]) -> dict[str, Any]:
         fits = WORKLOADS[name].context <= min(llm.max_seq_len, llm.memory.tokens)
         with progress(f"Timing {WORKLOADS[name].title}"):
             figures[name] = WORKLOADS[name].measure(timer) if fits else None
+    hits = {name: experts_hit(llm, timer, WORKLOADS[name]) for name in figures if figures[name]}
     llm.close()
     weight_bytes, bandwidth = bytes_per_token(llm.graph), read_bandwidth(llm.device)
     floor_ms = weight_bytes / bandwidth * 1e3
@@ -39,6 +41,7 @@ def run_benchmark(llm: LLM, names: Iterable[str]) -> dict[str, Any]:
         "floor_ms": floor_ms,
         "start_s": start_seconds,
         "figures": figures,
+        "experts_hit": hits,
         "share_of_floor": {
             name: _share(name, figure, floor_ms) for name, figure in figures.items() if figure
         },
@@ -64,5 +67,7 @@ def format_results(results: dict[str, Any]) -> str:
             number = f"{figure:,.3f}" if unit == "ms" else f"{figure:,.0f}"
             share = results["share_of_floor"][name]
             lines.append(f"{title:<24}{number:>11} {unit:<9}{share:>6.1%} of the floor")
+            if (hit := results["experts_hit"][name]) is not None:
+                lines[-1] += f", {hit:.1f} routed experts hit a layer"
     lines.append(f"{'start to first token':<24}{results['start_s']:>11.1f} s")
     return "\n".join(lines)

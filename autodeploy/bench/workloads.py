@@ -33,6 +33,7 @@ class Workload(NamedTuple):
     title: str
     unit: str
     context: int  # the longest sequence that it needs
+    step: tuple[int, int, int]  # requests, prompt and new tokens whose last step is typical of it
     measure: Callable[[Timer], float]
     floor: Callable[[float], float]  # the best figure possible, given one read of the weights in ms
 
@@ -42,12 +43,16 @@ def _decode(batch: int, prompt: int) -> Workload:
         whole = timer.median_ms(batch, prompt, DECODE_STEPS + 1)
         return (whole - timer.median_ms(batch, prompt, 1)) / DECODE_STEPS
 
-    return Workload(f"decode, batch {batch}", "ms", prompt + DECODE_STEPS + 1, step_ms, float)
+    context = prompt + DECODE_STEPS + 1
+    return Workload(f"decode, batch {batch}", "ms", context, (batch, prompt, 4), step_ms, float)
 
 
 def _first_token(prompt: int) -> Workload:
+    def first_token_ms(timer: Timer) -> float:
+        return timer.median_ms(1, prompt, 1)
+
     title = f"first token, {prompt} in"
-    return Workload(title, "ms", prompt + 1, lambda timer: timer.median_ms(1, prompt, 1), float)
+    return Workload(title, "ms", prompt + 1, (1, prompt, 1), first_token_ms, float)
 
 
 def _offline() -> Workload:
@@ -62,7 +67,8 @@ def _offline() -> Workload:
     def floor(read_ms: float) -> float:
         return sum(new_tokens) / (max(new_tokens) * read_ms / 1e3)
 
-    return Workload("offline, 256 requests", "tokens/s", 512 + 256, tokens_per_second, floor)
+    title = "offline, 256 requests"
+    return Workload(title, "tokens/s", 512 + 256, (256, 32, 4), tokens_per_second, floor)
 
 
 WORKLOADS = {

@@ -5,11 +5,10 @@ import re
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from autodeploy.checkpoint.conversions import converted_recipes
 from autodeploy.checkpoint.recipes import Random, Recipe, Stored, Tensors
-from autodeploy.errors import CheckpointError, UnsupportedModelError
+from autodeploy.errors import CheckpointError
 
 UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -17,35 +16,45 @@ UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 def stored_recipes(
     model: PreTrainedModel, tensors: Tensors, rename: bool, allow_extra_layers: bool
 ) -> dict[str, Recipe]:
-    """Recipes for the model's state. `rename` applies transformers' renamings of stored names."""
+    """Recipes for the model's state. `rename` applies transformers' loading conversions."""
     state = model.state_dict()
-    keys = _rename(model, state, tensors) if rename else {name: name for name in tensors}
-    for name, key in keys.items():
-        if name not in state and not _is_beside_the_point(model, name, allow_extra_layers):
-            raise CheckpointError(f"the checkpoint's tensor {key} has no place in the model")
+    if rename:
+        recipes = converted_recipes(model, state, tensors)
+    else:
+        recipes = {
+            name: Stored(name, tuple(t.shape), state[name].dtype) for name, t in tensors.items()
+        }
+    for name, recipe in list(recipes.items()):
+        if name in state:
+            _check(recipe, state[name], tensors)
+        elif _is_beside_the_point(model, name, allow_extra_layers):
+            del recipes[name]
+        else:
+            raise CheckpointError(
+                f"the checkpoint's tensor {recipe.name} has no place in the model"
+            )
 
     for copy, original in _ties(model).items():
-        if original not in keys and copy in keys:
-            keys[original] = keys[copy]
+        if original not in recipes and copy in recipes:
+            recipes[original] = recipes[copy]
         # As in transformers, a tie in the config yields to stored tensors that differ.
-        if original in keys and (
-            copy not in keys or _same(tensors[keys[copy]], tensors[keys[original]])
+        if original in recipes and (
+            copy not in recipes or _same(recipes[copy], recipes[original], tensors)
         ):
-            keys[copy] = keys[original]
+            recipes[copy] = recipes[original]
+    return recipes  # a missing tensor is an error only if the graph turns out to need it
 
-    recipes: dict[str, Recipe] = {}
-    for name, wanted in state.items():
-        if name not in keys:
-            continue  # an error only if the graph turns out to need it
-        key, stored = keys[name], tensors[keys[name]]
-        if wanted.is_floating_point() and stored.dtype not in UNQUANTIZED:
-            raise CheckpointError(f"{key} is stored as {stored.dtype}, a quantized format")
-        if stored.shape != wanted.shape:
-            raise CheckpointError(
-                f"{key} has shape {list(stored.shape)}, but the config needs {list(wanted.shape)}"
-            )
-        recipes[name] = Stored(key, tuple(wanted.shape), wanted.dtype)
-    return recipes
+
+def _check(recipe: Recipe, wanted: Tensor, tensors: Tensors) -> None:
+    for key in recipe.stored_names():
+        if wanted.is_floating_point() and tensors[key].dtype not in UNQUANTIZED:
+            raise CheckpointError(f"{key} is stored as {tensors[key].dtype}, a quantized format")
+    if recipe.shape != wanted.shape:
+        merged = "" if isinstance(recipe, Stored) else ", merged with its like,"
+        raise CheckpointError(
+            f"{recipe.name}{merged} has shape {list(recipe.shape)}, "
+            f"but the config needs {list(wanted.shape)}"
+        )
 
 
 def random_recipes(model: PreTrainedModel) -> dict[str, Recipe]:
@@ -55,7 +64,7 @@ def random_recipes(model: PreTrainedModel) -> dict[str, Recipe]:
         owner, _, attribute = name.rpartition(".")
         if isinstance(model.get_submodule(owner), nn.Embedding):
             mean, std = 0.0, 1.0
-        elif wanted.ndim > 1:
+        elif wanted.ndim > 1 and not attribute.endswith("bias"):
             mean, std = 0.0, 0.02
         else:
             mean, std = float(attribute == "weight"), 0.0
@@ -67,30 +76,11 @@ def _ties(model: PreTrainedModel) -> dict[str, str]:
     return model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and (a.data_ptr() == b.data_ptr() or torch.equal(a, b))
-
-
-def _rename(model: PreTrainedModel, state: dict[str, Tensor], tensors: Tensors) -> dict[str, str]:
-    """Map the model's name for each stored tensor to its name in the checkpoint."""
-    mapping = get_model_conversion_mapping(model)
-    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-    keys: dict[str, str] = {}
-    for key in tensors:
-        name, converted = rename_source_key(
-            key, renamings, converters, model.base_model_prefix, state
-        )
-        if name not in state and key in state:
-            name, converted = key, None
-        if converted is not None:
-            raise UnsupportedModelError(
-                f"transformers splits, merges or permutes {key} on loading, which autodeploy "
-                "does not; load the model with transformers and pass the object"
-            )
-        if keys.setdefault(name, key) != key:
-            raise CheckpointError(f"the checkpoint has both {keys[name]} and {key} for {name}")
-    return keys
+def _same(first: Recipe, second: Recipe, tensors: Tensors) -> bool:
+    if not isinstance(first, Stored) or not isinstance(second, Stored):
+        return False
+    a, b = tensors[first.name], tensors[second.name]
+    return a.data_ptr() == b.data_ptr() or torch.equal(a, b)
 
 
 def _is_beside_the_point(model: PreTrainedModel, name: str, allow_extra_layers: bool) -> bool:

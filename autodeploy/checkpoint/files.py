@@ -1,6 +1,7 @@
 """Finding a model's folder, and opening its safetensors files."""
 
 import json
+import os
 from pathlib import Path
 
 import huggingface_hub
@@ -17,10 +18,10 @@ SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 
 def locate(model: str, patterns: list[str] = SMALL_FILES) -> Path:
     """The folder that `model` names. For a hub id, the files matching `patterns` are fetched."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
+    path = os.path.expanduser(model)  # unlike pathlib, os.path raises for no string
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path):
         raise CheckpointError(f"{model} is a file; pass the folder that holds config.json")
     try:
         return Path(

@@ -7,8 +7,9 @@ into its part of the finished weight, so fusing weights never makes a second cop
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -35,6 +36,10 @@ class Recipe(ABC):
         self.fill(out, tensors)
         return out
 
+    def stored_names(self) -> list[str]:
+        """The checkpoint's tensors that it reads."""
+        return []
+
     @property
     def label(self) -> str:
         """What the weight is called in a graph."""
@@ -51,6 +56,9 @@ class Stored(Recipe):
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         out.copy_(tensors[self.name])
+
+    def stored_names(self) -> list[str]:
+        return [self.name]
 
 
 @dataclass(frozen=True)
@@ -100,44 +108,88 @@ class Table(Recipe):
 
 @dataclass(frozen=True)
 class Concatenated(Recipe):
-    """`parts`, joined along the first dimension."""
-
     parts: tuple[Recipe, ...]
+    dim: int
 
     @staticmethod
-    def of(*parts: Recipe) -> "Concatenated":
-        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return Concatenated(parts[0].name, shape, parts[0].dtype, parts)
+    def of(*parts: Recipe, dim: int = 0) -> "Concatenated":
+        _check_alike(parts, lambda shape: shape[:dim] + shape[dim:][1:])
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        return Concatenated(parts[0].name, tuple(shape), parts[0].dtype, parts, dim)
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
-        for part, rows in zip(self.parts, out.split([p.shape[0] for p in self.parts]), strict=True):
-            part.fill(rows, tensors)
+        pieces = out.split([part.shape[self.dim] for part in self.parts], self.dim)
+        for part, piece in zip(self.parts, pieces, strict=True):
+            part.fill(piece, tensors)
+
+    def stored_names(self) -> list[str]:
+        return [name for part in self.parts for name in part.stored_names()]
 
 
 @dataclass(frozen=True)
-class Transposed(Recipe):
-    matrix: Recipe
+class Stacked(Concatenated):
+    """`parts` along a new first dimension."""
 
     @staticmethod
-    def of(matrix: Recipe) -> "Transposed":
-        return Transposed(matrix.name, matrix.shape[::-1], matrix.dtype, matrix)
+    def of(*parts: Recipe, dim: int = 0) -> "Stacked":
+        _check_alike(parts, lambda shape: shape)
+        return Stacked(parts[0].name, (len(parts), *parts[0].shape), parts[0].dtype, parts, 0)
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
-        self.matrix.fill(out.T, tensors)
+        for part, piece in zip(self.parts, out, strict=True):
+            part.fill(piece, tensors)
+
+
+def _check_alike(parts: tuple[Recipe, ...], key: Callable[[tuple[int, ...]], object]) -> None:
+    for part in parts:
+        if key(part.shape) != key(parts[0].shape):
+            shapes = (f"{odd.name} of shape {list(odd.shape)}" for odd in (part, parts[0]))
+            raise ValueError(" cannot be merged with ".join(shapes))
 
 
 @dataclass(frozen=True)
-class OneDnnPacked(Recipe):
-    """`matrix` in the blocked layout that oneDNN multiplies fastest. Nothing else can read it."""
+class Rearranged(Recipe):
+    """The values of `source` in another order."""
 
-    matrix: Recipe
+    source: Recipe
 
-    @staticmethod
-    def of(matrix: Recipe) -> "OneDnnPacked":
-        return OneDnnPacked(matrix.name, matrix.shape, matrix.dtype, matrix)
+    @classmethod
+    def of(cls, source: Recipe) -> Self:
+        return cls(source.name, source.shape, source.dtype, source)
+
+    def stored_names(self) -> list[str]:
+        return self.source.stored_names()
+
+
+@dataclass(frozen=True)
+class Transposed(Rearranged):
+    """With the last two dimensions swapped."""
+
+    @classmethod
+    def of(cls, source: Recipe) -> Self:
+        *leading, rows, columns = source.shape
+        return cls(source.name, (*leading, columns, rows), source.dtype, source)
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
-        self.matrix.fill(out, tensors)
+        self.source.fill(out.mT, tensors)
+
+
+@dataclass(frozen=True)
+class Deinterleaved(Rearranged):
+    """With the even entries of the second dimension before the odd ones."""
+
+    def fill(self, out: Tensor, tensors: Tensors) -> None:
+        pairs = self.source.materialize(tensors, out.device).unflatten(1, (-1, 2))
+        out.unflatten(1, (2, -1)).copy_(pairs.transpose(1, 2))
+
+
+@dataclass(frozen=True)
+class OneDnnPacked(Rearranged):
+    """In the blocked layout that oneDNN multiplies fastest. Nothing else can read it."""
+
+    def fill(self, out: Tensor, tensors: Tensors) -> None:
+        self.source.fill(out, tensors)
 
     def materialize(self, tensors: Tensors, device: torch.device) -> Tensor:
         return torch.ops.mkldnn._reorder_linear_weight(super().materialize(tensors, device))

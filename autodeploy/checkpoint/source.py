@@ -25,7 +25,7 @@ class Checkpoint:
     generation_config: GenerationConfig
     folder: Path | None  # None if the user passed a model object
     model: PreTrainedModel | None  # that object, which is only ever read
-    lost_layers: bool  # whether `model_kwargs` may have left the model fewer layers than are stored
+    lost_layers: bool  # whether `model_kwargs` left the model fewer layers than are stored
 
     def open_tensors(self) -> Tensors:
         if self.model is None:
@@ -47,10 +47,16 @@ class Checkpoint:
             return None
         with _reading(f"the tokenizer of {self.name}"):
             arguments = {"trust_remote_code": settings.trust_remote_code}
-            return AutoTokenizer.from_pretrained(folder, **arguments | settings.tokenizer_kwargs)
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, **arguments | settings.tokenizer_kwargs
+            )
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+            raise CheckpointError(f"the tokenizer of {self.name} is missing its vocabulary file")
+        return tokenizer
 
 
 def open_checkpoint(model: object, settings: Config) -> Checkpoint:
+    lost_layers = False
     if isinstance(model, PreTrainedModel):
         if settings.model_kwargs:
             raise ConfigError("model_kwargs cannot change a model object; pass its id or folder")
@@ -60,6 +66,9 @@ def open_checkpoint(model: object, settings: Config) -> Checkpoint:
         name, model = os.fspath(model), None
         folder = locate(name)
         config, generation_config = _read_config(name, folder, settings), None
+        stored_layers = _layer_count(config)
+        _override(config, settings.model_kwargs, "model_kwargs")
+        lost_layers = _layer_count(config) < stored_layers
         if (folder / "generation_config.json").exists():
             with _reading(f"generation_config.json of {name}"):
                 generation_config = GenerationConfig.from_pretrained(folder)
@@ -68,7 +77,6 @@ def open_checkpoint(model: object, settings: Config) -> Checkpoint:
     if getattr(config, "quantization_config", None):
         raise UnsupportedModelError(f"{name} is quantized; only 16-bit and 32-bit weights load")
     generation_config = generation_config or GenerationConfig.from_model_config(config)
-    lost_layers = "layer" in str(settings.model_kwargs)
     return Checkpoint(name, config, generation_config, folder, model, lost_layers)
 
 
@@ -76,9 +84,12 @@ def _read_config(name: str, folder: Path, settings: Config) -> Any:
     if not (folder / "config.json").exists():
         raise CheckpointError(f"{name} has no config.json")
     with _reading(f"config.json of {name}"):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-    _override(config, settings.model_kwargs, "model_kwargs")
-    return config
+        return AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+
+
+def _layer_count(config: Any) -> int:
+    count = getattr(config.get_text_config(), "num_hidden_layers", None)
+    return count if isinstance(count, int) else 0
 
 
 def _override(config: Any, values: dict[str, Any], path: str) -> None:
@@ -91,7 +102,11 @@ def _override(config: Any, values: dict[str, Any], path: str) -> None:
             _override(current, value, f"{path}.{key}")
             continue
         if isinstance(value, dict) and isinstance(current, dict):
-            value = current | value
+            # RoPE's kind has two spellings, and the stored `rope_type` would hide a new `type`.
+            kind = (
+                {"rope_type": value["type"]} if "type" in value and "rope_type" in current else {}
+            )
+            value = current | kind | value
         try:
             setattr(config, key, value)
         except Exception as error:  # config fields validate themselves, each in its own way

@@ -35,14 +35,21 @@ transforms:
   match_rope_pattern: {}
   match_gelu_pattern: {}
   match_swiglu_pattern: {}
+  match_moe_pattern: {}
   simplify_layout: {}
   # cache_init
+  insert_cached_mla_attention: {}
   insert_cached_attention: {}
   # fusion
   tabulate_positions: {}
+  fold_mla_prologue: {}
+  fuse_moe: {}
+  multi_stream_moe: {enabled: false}
+  multi_stream_mla_attn: {enabled: false}
   fuse_swiglu: {}
   fuse_gemms: {}
   fold_activation: {}
+  fold_shared_expert: {}
   fuse_add_rms_norm: {}
   fold_residual: {}
   gather_logits_before_lm_head: {}
@@ -50,6 +57,7 @@ transforms:
   fold_qk_norm: {}
   fold_norm: {}
   select_kernels: {}
+  schedule_streams: {}
   enable_dependent_launch: {}
   # weight_load
   load_weights: {}

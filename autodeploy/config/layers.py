@@ -79,10 +79,10 @@ def _load(source: object) -> tuple[str, Mapping[str, Any]]:
         return "overrides", source
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(f"config takes YAML files and mappings, not {type(source).__name__}")
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     settings = read_settings(path)
     if isinstance(plugins := settings.get("plugins"), list):  # relative to the file naming them
-        settings["plugins"] = [path.parent / Path(str(name)).expanduser() for name in plugins]
+        settings["plugins"] = [path.parent / os.path.expanduser(str(name)) for name in plugins]
     return str(path), settings
 
 

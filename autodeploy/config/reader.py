@@ -31,6 +31,16 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    """YAML 1.1 reads `0512` as octal and `1:30` as base 60, which nobody means here."""
+    if ":" in node.value:
+        return node.value
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+
+
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -38,6 +48,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         raise ConfigError(f"{origin}{line}: {cause}") from error
+    except ValueError as error:  # such as a date with no such month
+        raise ConfigError(f"{origin} has a value that cannot be read: {error}") from error
     except yaml.YAMLError as error:
         raise ConfigError(f"{origin} is not YAML text in UTF-8: {error}") from error
 

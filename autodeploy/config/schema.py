@@ -34,7 +34,7 @@ class KVCacheConfig(Section):
     dtype: Literal["auto"]
     tokens_per_block: Annotated[Count, Field(le=4096)]
     max_tokens: Count | None
-    free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)]
+    free_gpu_memory_fraction: Annotated[float, BeforeValidator(_reject_bool), Field(gt=0, le=1)]
     enable_block_reuse: bool
 
 

@@ -26,14 +26,12 @@ def _lacks_onednn(args: Arguments) -> str | None:
     return None if x86 and torch.backends.mkldnn.is_available() else "it needs oneDNN and AVX2"
 
 
+ONEDNN_SUPPORT = Support("cpu", dtypes=(torch.float32,), check=_lacks_onednn)
+
+
 @custom_op(
     triton_implementation("kernels.linear"),
-    Implementation(
-        "onednn",
-        f"{__package__}.onednn",
-        Support("cpu", dtypes=(torch.float32,), check=_lacks_onednn),
-        packs_weight=True,
-    ),
+    Implementation("onednn", f"{__package__}.onednn", ONEDNN_SUPPORT, packs_weight=True),
     fake=_fake,
 )
 def linear(

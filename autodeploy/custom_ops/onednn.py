@@ -1,10 +1,16 @@
-"""`linear` on a CPU through oneDNN, which multiplies few rows several times faster than BLAS."""
+"""Products on a CPU through oneDNN, which multiplies few rows several times faster than BLAS."""
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.linear import epilogue, prologue
+from autodeploy.custom_ops.moe import Experts, mix
 from autodeploy.custom_ops.rms_norm import Norm
+from autodeploy.custom_ops.routing import Router
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def linear(
@@ -18,6 +24,17 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     normed, total = prologue(x, addend, norm)
-    product = torch.ops.mkldnn._linear_pointwise.default(normed, weight, bias, "none", [], "")
-    y = epilogue(product, activation, gated, residual)
+    y = epilogue(multiply(normed, weight, bias), activation, gated, residual)
     return y if addend is None else (y, total)
+
+
+def moe(
+    x: Tensor,
+    experts: Experts,
+    ids: Tensor | None = None,
+    weights: Tensor | None = None,
+    router: Router | None = None,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    return mix(multiply, x, experts, ids, weights, router, norm, residual)

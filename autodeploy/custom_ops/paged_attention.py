@@ -46,10 +46,7 @@ def paged_attention(
     """
     q = write_cache(q, k, v, cache, step, q_norm, k_norm, rotation)
     out = torch.zeros_like(q)
-    query_starts, page_starts = step.host.query_starts.tolist(), step.host.page_starts.tolist()
-    for index, length in enumerate(step.host.lengths.tolist()):
-        tokens = slice(query_starts[index], query_starts[index + 1])
-        pages = step.device.pages[page_starts[index] : page_starts[index + 1]]
+    for tokens, pages, length in step.sequences():
         keys, values = cache[pages].permute(1, 0, 3, 2, 4).flatten(1, 2)[:, None, :length]
         out[:, tokens] = attention(q[:, tokens], keys, values, options, sinks)
     return out

@@ -13,6 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # An op's arguments by name. While compiling, the tensors among them are fake.
 Arguments = Mapping[str, Any]
+Check = Callable[[Arguments], str | None]  # gives an objection, or None
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Support:
     capabilities: Collection[tuple[int, int]] | None = None
     dtypes: Collection[torch.dtype] | None = None  # of the op's first argument
     packages: Collection[str] = ()
-    check: Callable[[Arguments], str | None] | None = None  # head sizes and features
+    check: Check | None = None  # head sizes and features
 
     def objection(self, target: Target, arguments: Arguments) -> str | None:
         """Why this call cannot run on `target`, or None if it can."""
@@ -79,18 +80,23 @@ class Implementation:
 class Op:
     fake: Callable[[Arguments], Any]
     implementations: tuple[Implementation, ...]  # fastest first; the reference comes after them
+    syncs: bool  # whether the reference reads tensors on the host, which CUDA graphs forbid
+    scratch: Callable[[Arguments], int]  # bytes a token, if far more than the result takes
 
 
 OPS: dict[Callable[..., Any], Op] = {}
 
 
 def custom_op(
-    *implementations: Implementation, fake: Callable[[Arguments], Any]
+    *implementations: Implementation,
+    fake: Callable[[Arguments], Any],
+    syncs: bool = False,
+    scratch: Callable[[Arguments], int] = lambda arguments: 0,
 ) -> Callable[[Function], Function]:
     """Register a reference as an op. Its signature is the schema; `fake` returns empty outputs."""
 
     def register(reference: Function) -> Function:
-        OPS[reference] = Op(fake, implementations)
+        OPS[reference] = Op(fake, implementations, syncs, scratch)
         return reference
 
     return register
@@ -109,9 +115,11 @@ TRITON_CAPABILITIES = ((8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)
 
 
 def triton_implementation(
-    module: str, check: Callable[[Arguments], str | None] | None = None
+    module: str,
+    check: Check | None = None,
+    capabilities: Collection[tuple[int, int]] = TRITON_CAPABILITIES,
 ) -> Implementation:
     """Declare one of our own Triton implementations; `module` is relative to `custom_ops`."""
     dtypes = (*HALF_DTYPES, torch.float32)
-    support = Support("cuda", TRITON_CAPABILITIES, dtypes, ("triton",), check)
+    support = Support("cuda", capabilities, dtypes, ("triton",), check)
     return Implementation("triton", f"{__package__}.{module}", support, chains=True)

@@ -1,5 +1,6 @@
 """What the stateful ops know about one step: which tokens belong together, and their pages."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -37,7 +38,15 @@ class Step:
     shape: StepShape
     host: Paging[np.ndarray]
     device: Paging[Tensor]  # at the same addresses for every step of one shape
-    plan: Any = None  # written by the attention backend's planner, read only by its op
+    plan: Any = None  # written by the attention backend's planner, read only by its ops
+    side_stream: Any = None  # on a GPU, the deployed model's second CUDA stream
+
+    def sequences(self) -> Iterator[tuple[slice, Tensor, int]]:
+        """Each sequence's tokens in the step, its pages and its length."""
+        query_starts, page_starts = self.host.query_starts.tolist(), self.host.page_starts.tolist()
+        for index, length in enumerate(self.host.lengths.tolist()):
+            pages = self.device.pages[page_starts[index] : page_starts[index + 1]]
+            yield slice(query_starts[index], query_starts[index + 1]), pages, length
 
 
 def starts(counts: np.ndarray) -> np.ndarray:

@@ -36,8 +36,8 @@ def _shape_objection(*qkv: Node) -> str | None:
     q, k, v = (static_shape(value(node)) for node in qkv)
     if any(shape[:2] != [1, -1] for shape in (q, k, v)):
         return "attention does not have one query, key and value for each token"
-    if k != v or q[2] % k[2]:
-        return f"keys of shape {k[2:]} and values of shape {v[2:]} cannot share a cache page"
+    if k[2] != v[2] or q[2] % k[2]:
+        return f"{q[2]} query heads cannot share {k[2]} key heads and {v[2]} value heads"
     if len({value(node).dtype for node in qkv}) > 1:
         return "attention's queries, keys and values have different dtypes"
     return None

@@ -13,9 +13,10 @@ from autodeploy.checkpoint.binding import random_recipes, stored_recipes
 from autodeploy.checkpoint.recipes import Recipe, Stored, Tensors
 from autodeploy.checkpoint.source import Checkpoint
 from autodeploy.config import Config
-from autodeploy.custom_ops import attention, select_rows
+from autodeploy.custom_ops import attention, expert_linear, select_rows
 from autodeploy.errors import CheckpointError
 from autodeploy.export.attention_sites import canonicalize_attention
+from autodeploy.export.hooks import expert_site
 from autodeploy.export.normalize import normalize
 from autodeploy.export.packing import check_packing, use_position_ids
 from autodeploy.export.refusal import refuse
@@ -77,6 +78,9 @@ def _canonical_graph(model: nn.Module, max_seq_len: int) -> GraphModule:
     module = lift(trace(model, max_seq_len))
     use_position_ids(module)
     canonicalize_attention(module, max_seq_len)
+    edit = Editor(module)
+    for site in module.graph.find_nodes(op="call_function", target=expert_site):
+        edit.at(site).replace(site, edit.call(expert_linear, *site.args))
     tidy(module)
     has_attention = module.graph.find_nodes(op="call_function", target=attention)
     for node in () if has_attention else module.graph.nodes:

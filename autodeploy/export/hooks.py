@@ -1,6 +1,6 @@
-"""The attention and mask functions that transformers calls while a model is traced.
+"""The attention, mask and experts functions that transformers calls while a model is traced.
 
-Each leaves one opaque node in the graph. `attention_sites` turns those into canonical ops.
+They leave opaque nodes in the graph, which export then turns into canonical ops.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.moe import ExpertsInterface
 
 IMPLEMENTATION = "autodeploy"
 PROBE_ROWS = 64
@@ -21,6 +22,12 @@ _LIBRARY.define(
     "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, float scale, "
     "float? softcap, str? objection) -> Tensor"
 )
+_LIBRARY.define(
+    "expert_site(Tensor x, Tensor ids, Tensor weight, Tensor? bias, bool transposed) -> Tensor"
+)
+_LIBRARY.impl(
+    "expert_site", lambda x, ids, w, _, flip: x.new_empty(ids.numel(), w.shape[1 + flip]), "Meta"
+)
 _LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
 _LIBRARY.define("mask_marker(Tensor allowed, int? local_size, ScalarType dtype) -> Tensor")
 _LIBRARY.impl("attention_site", lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]), "Meta")
@@ -28,6 +35,7 @@ _LIBRARY.impl("probe_rows", lambda keys: keys.new_empty(PROBE_ROWS), "Meta")
 _LIBRARY.impl("mask_marker", lambda a, _, dtype: a.new_empty(1, 1, 1, 1, dtype=dtype), "Meta")
 
 attention_site = torch.ops.autodeploy.attention_site.default
+expert_site = torch.ops.autodeploy.expert_site.default
 probe_rows = torch.ops.autodeploy.probe_rows.default
 mask_marker = torch.ops.autodeploy.mask_marker.default
 
@@ -77,5 +85,26 @@ def _mask(
     return mask_marker(allowed, local_size, dtype)
 
 
+def _experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Two opaque products, with the module's own activation traced between them."""
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+
+    def product(name: str, rows: Tensor) -> Tensor:
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        return expert_site(rows, ids, getattr(module, name), bias, module.is_transposed)
+
+    if module.has_gate:
+        hidden = module._apply_gate(product("gate_up_proj", x))
+    else:
+        hidden = module.act_fn(product("up_proj", x))
+    outputs = product("down_proj", hidden)
+    if getattr(module, "has_post_expert_norm", False):
+        outputs = module._apply_post_expert_norm(outputs, ids.flatten())
+    return (outputs.view(*ids.shape, outputs.shape[-1]) * weights[..., None]).sum(1).to(x.dtype)
+
+
+ExpertsInterface.register(IMPLEMENTATION, _experts)
 AttentionInterface.register(IMPLEMENTATION, _attention)
 AttentionMaskInterface.register(IMPLEMENTATION, _mask)

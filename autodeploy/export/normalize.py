@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from autodeploy.export.packing import CASTS, COPIES, RESHAPES
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import arguments, calls, op_name, static_shape, value
+from autodeploy.graph.nodes import alike, arguments, calls, op_name, static_shape, value
 from autodeploy.graph.tidy import tidy
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def _respell(edit: Editor, node: Node) -> Node | None:
         return x
     if name in CASTS:
         return edit.cast(x, result.dtype)
-    if name in RESHAPES and 0 not in shape:
+    if name in RESHAPES and 0 not in shape and value(x).dtype == result.dtype:
         return edit.reshape(x, shape)
     if name == "expand" and static_shape(value(x)) == shape:
         return x
@@ -51,6 +51,10 @@ def _respell(edit: Editor, node: Node) -> Node | None:
         if static_shape(value(x)) == shape:
             return x
         return _slice(edit, x, dim, *slice(start, end, step).indices(value(x).shape[dim]))
+    if name == "copy" and alike(source := node.all_input_nodes[-1], node):
+        return source
+    if name == "slice_scatter":
+        return _as_cat(edit, node)
     if name in ("cat", "stack"):
         parts, dim = arguments(node).values()
         parts = [part for part in parts if name == "stack" or 0 not in static_shape(value(part))]
@@ -60,6 +64,19 @@ def _respell(edit: Editor, node: Node) -> Node | None:
     elif calls(node, aten.mean.dim) and arguments(node)["dim"] == [value(x).ndim - 1]:
         node.update_arg(1, [-1])
     return None
+
+
+def _as_cat(edit: Editor, node: Node) -> Node | None:
+    """Writes that fill a tensor's last dimension from left to right are a concatenation."""
+    parts: list[Node] = []
+    width = unfilled = value(node).shape[-1]
+    while unfilled and op_name(node) == "slice_scatter":
+        node, part, dim, *bounds = arguments(node).values()
+        start, end, step = slice(*bounds).indices(width)
+        if dim not in (-1, value(node).ndim - 1) or (end, step) != (unfilled, 1):
+            return None
+        parts, unfilled = [edit.cast(part, value(node).dtype), *parts], start
+    return None if unfilled else edit.call(aten.cat.default, parts, -1)
 
 
 def _slice(edit: Editor, x: Node, dim: int, start: int, end: int, step: int) -> Node:

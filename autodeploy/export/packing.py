@@ -5,6 +5,7 @@ that do not, so the check is static, and an op that it does not know is refused.
 """
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from autodeploy.custom_ops import attention
+from autodeploy.custom_ops import attention, expert_linear
 from autodeploy.export.refusal import refuse
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import (
@@ -30,7 +31,7 @@ RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze"
 RESHAPES |= {"view_as", "reshape_as"}
 CASTS = {"to", "_to_copy", "type_as"}
 COPIES = {"alias", "clone", "contiguous", "detach", "dropout", "lift_fresh_copy"}
-FILLS = {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "expand"}
+FILLS = {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "new_empty", "expand"}
 
 # Token-wise as long as the result keeps exactly one token axis, which is checked for every op.
 TOKEN_WISE = CASTS | COPIES | FILLS | {
@@ -98,7 +99,7 @@ def _objection(node: Node, tokens: Any) -> str | None:
     ):
         return "uses the number of tokens as a value"
     inputs = [x for x in _tensors(given) if token_axis(x) is not None]
-    if not inputs or name in FILLS or node.target is attention:
+    if not inputs or name in FILLS or node.target in (attention, expert_linear):
         return None
     if any(token_axis(output) is None for output in outputs):
         return "reduces over tokens or picks among them"
@@ -107,11 +108,24 @@ def _objection(node: Node, tokens: Any) -> str | None:
         aligned = all(token_axis(t) == token_axis(x) for t in _tensors(list(args.values())))
         along = args["dim"] % x.ndim == token_axis(x)
         return None if aligned and not along else "works along the tokens"
+    if name in ("einsum", "embedding"):
+        return "combines tokens with each other" if _crosses_tokens(node, outputs[0]) else None
     if name in RESHAPES:
         return None if _outer(inputs[0]) == _outer(outputs[0]) else "folds tokens into another axis"
     if name in TOKEN_WISE or is_pointwise(node):
         return None
     return _axis_objection(name, fake_arguments(node), inputs)
+
+
+def _crosses_tokens(node: Node, output: Tensor) -> bool:
+    if op_name(node) == "embedding":
+        return token_axis(fake_arguments(node)["weight"]) is not None
+    equation, operands, _ = fake_arguments(node).values()
+    subscripts = re.split(",|->", equation.replace(" ", ""))
+    if "." in equation or "->" not in equation:  # implicit axes: allow one per-token operand
+        return sum(token_axis(x) is not None for x in operands) > 1
+    pairs = zip(subscripts, map(token_axis, (*operands, output)), strict=True)
+    return len({letters[axis] for letters, axis in pairs if axis is not None}) > 1
 
 
 def _axis_objection(name: str, args: dict[str, Any], inputs: list[Tensor]) -> str | None:

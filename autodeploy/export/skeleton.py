@@ -20,7 +20,7 @@ def build_skeleton(
         model = _copy_without_weights(checkpoint.model)
     else:
         model = _from_config(checkpoint, dtype, trust_remote_code)
-    model.config._attn_implementation = IMPLEMENTATION
+    model.config._attn_implementation = model.config._experts_implementation = IMPLEMENTATION
     _make_state_fake(model, dtype)
     return model.eval()
 
@@ -29,7 +29,10 @@ def _copy_without_weights(model: PreTrainedModel) -> PreTrainedModel:
     """Copy the modules, not just the config: the user may have changed or replaced some."""
     memo: dict[int, object] = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
     memo |= {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers()}
-    return copy.deepcopy(model, memo)
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:  # it may hold anything
+        raise UnsupportedModelError(f"the model object cannot be copied: {error}") from error
 
 
 def _from_config(

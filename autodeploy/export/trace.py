@@ -1,24 +1,20 @@
 """Running torch.export, and lifting its result into a functional graph with recipes."""
 
-import threading
-
 import torch
 from torch import Tensor, nn
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.checkpoint.recipes import Constant, Recipe, Stored
 from autodeploy.export.length_guards import LengthGuards
+from autodeploy.export.mutations import undo_mutations
 from autodeploy.export.refusal import refuse, refuse_failure
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import op_name, value
+from autodeploy.graph.nodes import value
 from autodeploy.graph.tidy import tidy
 
 INPUTS = ("input_ids", "position_ids", "logit_rows")
 EXAMPLE_TOKENS = 7
-
-_TRACING = threading.Lock()  # torch.export patches globals while it runs
 
 
 class Logits(nn.Module):
@@ -46,44 +42,14 @@ def trace(model: nn.Module, max_seq_len: int) -> ExportedProgram:
     example = ids, ids.clone(), torch.zeros(3, dtype=torch.long)
     shapes = {1: tokens}, {1: tokens}, {0: Dim("rows")}
     guards = LengthGuards(model, max_tokens)
-    with _TRACING, torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
             wrapper = Logits(model, guards)
             program = torch.export.export(wrapper, example, dynamic_shapes=shapes, strict=False)
             # Functionalizing takes longer than exporting, so it is the last resort.
-            return program if _undo_mutations(program.graph) else program.run_decompositions({})
+            return program if undo_mutations(program.graph) else program.run_decompositions({})
         except Exception as error:
             raise guards.refusal or refuse_failure(model, error) from error.__cause__ or error
-
-
-def _undo_mutations(graph: Graph) -> bool:
-    """Rewrite in-place ops whose tensor nothing else sees. Returns whether no others are left."""
-    for node in graph.nodes:
-        if isinstance(node.target, HigherOrderOperator):
-            return False
-        if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
-            continue
-        packet = getattr(torch.ops.aten, op_name(node).removesuffix("_"))
-        functional = getattr(packet, node.target._overloadname or "default", node.target)
-        if functional is node.target or not _is_private(node.args[0]):
-            return False
-        if any(_wider_than(source, node) for source in node.all_input_nodes):
-            return False
-        node.target = functional
-    return True
-
-
-def _is_private(node: Node) -> bool:
-    """Whether `node` has one user, and shares memory with nothing that has another."""
-    users = [user for user in node.users if not op_name(user).startswith("_assert")]
-    if len(users) != 1 or not isinstance(node.target, OpOverload):
-        return False
-    return not node.target.is_view or _is_private(node.all_input_nodes[0])
-
-
-def _wider_than(source: Node, node: Node) -> bool:
-    dtype = value(node).dtype
-    return torch.promote_types(getattr(value(source), "dtype", dtype), dtype) != dtype
 
 
 def lift(program: ExportedProgram) -> GraphModule:

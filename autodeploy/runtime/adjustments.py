@@ -21,7 +21,7 @@ def adjust(logits: Tensor, batch: list[Work], last_samples: Tensor) -> Tensor:
         for token, bias in sampling.logit_bias.items():
             biases[row * vocab + token] = bias
         if work.end - work.sequence.prompt_length < sampling.min_tokens:
-            biases |= {row * vocab + token: -np.inf for token in sampling.stop_ids if token < vocab}
+            biases |= {row * vocab + token: -np.inf for token in sampling.stop_ids}
     if not biases and not penalised:
         return logits
 

@@ -59,8 +59,8 @@ class Engine:
 
     def submit(self, completions: list[Completion]) -> None:
         with self._closing:  # nothing may be queued behind the order to stop
-            if self._closed:
-                raise AutoDeployError("the model has been closed")
+            if self._closed or not self._thread.is_alive():  # a forked child has no such thread
+                raise AutoDeployError("the model has been closed, or belongs to another process")
             self._commands.put(lambda: self.add(completions))
 
     def cancel(self, completions: list[Completion]) -> None:

@@ -114,6 +114,6 @@ def _peak_bytes(module: GraphModule, tokens: int, rows: int) -> int:
         for source in node.all_input_nodes:
             if source.op == "call_function" and source not in live:
                 live[source] = sum(map(nbytes, tree_leaves(value(source))))
-        peak = max(peak, sum(live.values()))
+        peak = max(peak, sum(live.values()) + tokens * node.meta.get("scratch", 0))
         live.pop(node, None)
     return peak

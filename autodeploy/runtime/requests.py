@@ -61,6 +61,9 @@ class RequestBuilder:
         eos = generation_config.eos_token_id
         eos = getattr(text.tokenizer, "eos_token_id", None) if eos is None else eos
         self._eos_ids = [] if eos is None else np.ravel(eos).tolist()
+        if not all(isinstance(token, int) for token in self._eos_ids):
+            raise CheckpointError(f"the generation config's eos_token_id is not ids: {eos!r}")
+        self._eos_ids = [token for token in self._eos_ids if 0 <= token < limits.vocab_size]
 
     def build(
         self, prompt: object, params: object, streams: bool = False, add_special_tokens: bool = True

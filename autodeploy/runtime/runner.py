@@ -48,7 +48,7 @@ class Runner:
         self, module: GraphModule, config: Config, pages: int, max_seq_len: int,
         device: torch.device,
     ) -> None:  # fmt: skip
-        self._module, self._config = module, config
+        self.module, self._config = module, config
         sites, size = module.meta["attention_sites"], config.kv_cache_config.tokens_per_block
         self.caches = [  # the extra page is scratch for padding
             torch.empty((pages + 1, *site.page_shape(size)), dtype=site.dtype, device=device)
@@ -60,6 +60,11 @@ class Runner:
         max_pages = largest.sequences * min(pages, -(-max_seq_len // size))
         self.buffer = StepBuffer(largest, max_pages, pages, size, device)
         self.graphs: dict[StepShape, Captured] = {}
+        # torch hands out streams in turn from a small pool for each priority. Taking few, and
+        # these two from different pools, keeps one model's work out of another's capture.
+        on_gpu = device.type == "cuda"
+        self._side_stream = torch.cuda.Stream(priority=-1) if on_gpu else None
+        self._capture_stream = torch.cuda.Stream() if on_gpu else None
 
     def run(self, batch: list[Work]) -> Tensor:
         """Logits for each sequence's last token, then for the scored ones. Nothing is awaited."""
@@ -77,7 +82,7 @@ class Runner:
 
     def warm_up(self) -> Tensor:
         """Compile the kernels and capture the graphs, on steps that are all padding."""
-        shapes = graph_shapes(self._config) if self._module.meta["cuda_graphs"] else []
+        shapes = graph_shapes(self._config) if self.module.meta["cuda_graphs"] else []
         shapes = [shape for shape in shapes if self._planner.can_capture(shape)]
         pool = torch.cuda.graph_pool_handle()
         with progress("Compiling kernels", len(shapes) + 1) as advance:
@@ -96,7 +101,7 @@ class Runner:
         self._forward(inputs, step)  # compiling is not allowed during capture
         graph = torch.cuda.CUDAGraph()
         # "thread_local" leaves other deployed models free to run meanwhile.
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
             logits = self._forward(inputs, step)
         return Captured(graph, paging, logits)
 
@@ -104,11 +109,13 @@ class Runner:
         self, batch: list[Work], shape: StepShape, paging: Paging[Tensor], captured: bool
     ) -> Step:
         step = self.buffer.stage(batch, shape, paging)
-        step.plan = self._planner.plan(step, captured)
+        step.plan, step.side_stream = self._planner.plan(step, captured), self._side_stream
         return step
 
     def _forward(self, inputs: Inputs[Tensor], step: Step) -> Tensor:
         input_ids = self.buffer.memory.index_select(0, inputs.token_sources)
         rows = inputs.logit_rows if step.shape.prefills or step.shape.prompt_rows else None
         positions = inputs.positions[None]
-        return self._module.forward(input_ids[None], positions, rows, step, self.caches)[0]
+        stream = torch.cuda.current_stream() if input_ids.is_cuda else None
+        with torch.cuda.stream(stream):  # restores it if a step fails on the side stream
+            return self.module.forward(input_ids[None], positions, rows, step, self.caches)[0]

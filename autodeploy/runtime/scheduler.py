@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from itertools import islice
 
 from autodeploy.config import Config
 from autodeploy.runtime.page_pool import PagePool
@@ -22,6 +23,7 @@ class Scheduler:
         self.preemptions = 0
         self.reused_tokens = 0
         self._tokens_left = self._rows_left = 0  # in the step being scheduled
+        self._filling: set[bytes] = set()  # the first page that each of its prefills completes
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -37,14 +39,22 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """The next step's work, with sequences of one token first."""
         self._tokens_left, self._rows_left = self._config.max_num_tokens, MAX_SCORED_ROWS
+        self._filling.clear()
         batch, preemptions = [], self.preemptions
         for sequence in list(self.running):
             runs = sequence in self.running and sequence.length < sequence.max_length
             if runs and self._has_budget(sequence) and self._grow(sequence):
                 batch.append(self._take(sequence))
-        while self.waiting and preemptions == self.preemptions:
-            sequence = next(iter(self.waiting))
-            if not self._admit(sequence):
+        places = self._config.max_batch_size - len(self.running)
+        for sequence in (
+            list(islice(self.waiting, places)) if preemptions == self.preemptions else ()
+        ):
+            if sequence.in_flight or not self._has_budget(sequence):
+                break
+            found, next_hash = self._cached_prefix(sequence)
+            if next_hash in self._filling:
+                continue  # such as the others of `n`: one step later, they find the pages cached
+            if not self._admit(sequence, found):
                 break
             batch.append(self._take(sequence))
         batch.sort(key=lambda work: work.end - work.start > 1)
@@ -73,6 +83,9 @@ class Scheduler:
             scored = unscored[: max(0, end - unscored.start)]
             sequence.unscored = unscored[len(scored) :]
             self._rows_left -= len(scored)
+        fills_page = (sequence.published + 1) * self._page_size <= end <= len(sequence.tokens)
+        if fills_page and self._config.kv_cache_config.enable_block_reuse:
+            self._filling.add(self._hash(sequence, sequence.published))
         self._tokens_left -= end - start
         sequence.computed = end
         return Work(sequence, start, end, end == length, scored)
@@ -92,11 +105,7 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, sequence: Sequence) -> bool:
-        full = len(self.running) >= self._config.max_batch_size
-        if full or sequence.in_flight or not self._has_budget(sequence):
-            return False
-        found = self._cached_prefix(sequence)
+    def _admit(self, sequence: Sequence, found: list[int]) -> bool:
         cached = len(found) * self._page_size
         needed = -(-sequence.length // self._page_size) - len(found)
         if needed + sum(map(self.pool.is_free, found)) > self.pool.free:
@@ -115,15 +124,15 @@ class Scheduler:
         self.running[sequence] = None
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        """Cached pages that end before the first token whose logits are needed."""
+    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
+        """Cached pages before the first token whose logits are needed, and any missing one's hash."""
         first_needed = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        found = []
+        found: list[int] = []
         for index in range(first_needed // self._page_size):
             if (page := self.pool.find(self._hash(sequence, index))) is None:
-                break
+                return found, sequence.page_hashes[index]
             found.append(page)
-        return found
+        return found, None
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         """Hashes are asked for in order. A collision would leak a request, hence SHA-256."""

@@ -13,6 +13,7 @@ class Text:
         self.tokenizer = tokenizer
         # The Rust tokenizer's own `decode` is several times faster than transformers' wrapper.
         self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._size = 0 if tokenizer is None else len(tokenizer)  # a model's may be padded beyond
 
     def require(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -46,13 +47,12 @@ class Text:
         except Exception as error:  # templates raise for conversations that they do not accept
             raise RequestError(f"the chat template refused the conversation: {error}") from error
 
-    def decode(self, tokens: list[int]) -> str:
-        return self._decoder.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        known = [token for token in tokens if token < self._size]
+        return self._decoder.decode(known, skip_special_tokens=skip_special_tokens)
 
     def spell(self, token: int) -> str | None:
-        if self.tokenizer is None:
-            return None
-        return self._decoder.decode([token], skip_special_tokens=False)
+        return None if self.tokenizer is None else self.decode([token], skip_special_tokens=False)
 
 
 def _is_message(message: object) -> bool:

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -117,7 +118,9 @@ def test_a_malformed_file_is_a_checkpoint_error(folder, name):
         auto_deploy(folder, **CPU)
 
 
-@pytest.mark.parametrize("model", ["./no/such/folder", "", None, __file__])
+@pytest.mark.parametrize(
+    "model", ["./no/such/folder", "", None, __file__, "~nobody-at-all/x", "a " * 200]
+)
 def test_what_is_not_a_model_is_refused(model):
     with pytest.raises(CheckpointError, match="folder"):
         auto_deploy(model)
@@ -177,6 +180,33 @@ def test_rope_scaling_in_both_spellings(folder, key, scaling):
         assert_serves(llm, tiny_model(rope_parameters=scaling | theta))
         with pytest.raises(AssertionError):  # the scaling matters
             assert_serves(llm, tiny_model())
+
+
+@pytest.mark.parametrize("kind", ["type", "rope_type"])
+def test_rope_scaling_through_model_kwargs(folder, kind):
+    scaled = tiny_model(rope_parameters={"rope_type": "yarn", "rope_theta": 10000.0, **ORIGINAL})
+    with auto_deploy(
+        folder, model_kwargs={"rope_scaling": {kind: "yarn", **ORIGINAL}}, **CPU
+    ) as llm:
+        assert_serves(llm, scaled)
+
+
+def test_a_tokenizer_without_its_vocabulary_is_refused(folder):
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with pytest.raises(CheckpointError, match="tokenizer"):
+        auto_deploy(folder, **CPU)
+
+
+def test_threads_may_deploy_at_once_and_under_autocast(folder):
+    def deploy_and_check(_):
+        with torch.autocast("cpu"):
+            llm = auto_deploy(folder, **CPU)
+        with llm:
+            assert_serves(llm, model, lengths=[5])
+
+    model = load(folder)
+    with ThreadPoolExecutor(3) as pool:
+        assert len(list(pool.map(deploy_and_check, range(3)))) == 3
 
 
 def test_a_window_that_use_sliding_window_turns_off(tmp_path):

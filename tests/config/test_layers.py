@@ -30,7 +30,7 @@ def test_later_layers_win_and_sections_merge(write):
     [
         "\ufeffmax_batch_size: 7\r\nmodel_kwargs:\r\n  rms_norm_eps: 1e-5\r\n",
         "max_batch_size: 7\nmodel_kwargs: {rms_norm_eps: 1.0E-5}".encode("utf-16"),
-        "max_batch_size: 7\nmodel_kwargs: {rms_norm_eps: .00001}\ntransforms:\n  fuse_gemms:\n",
+        "max_batch_size: 007\nmodel_kwargs: {rms_norm_eps: .00001}\ntransforms:\n  fuse_gemms:\n",
         "---\nmax_batch_size: '7'  # note\nmodel_kwargs: {rms_norm_eps: 1e-05}\nkv_cache_config:\n",
     ],
 )
@@ -63,6 +63,8 @@ def test_torch_objects_and_the_trtllm_name_are_accepted():
         ("transforms: {fuse_gemms: {after: fuse_gemms}}", "circle"),
         ("max_batch_size: 0", "max_batch_size: input should be greater than 0, not 0"),
         ("max_batch_size: yes", "should be a number"),
+        ("max_seq_len: 1:30", "'1:30'"),
+        ("max_seq_len: 2024-13-45", "cannot be read"),
         ("cuda_graph_config: {batch_sizes: [1, two]}", r"batch_sizes\.1: .*'two'"),
         ("attn_backend: flash", "'torch', 'triton' or 'flashinfer', not 'flash'"),
         ("kv_cache_config: 4", "should be a mapping"),

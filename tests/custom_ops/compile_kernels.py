@@ -36,7 +36,7 @@ def compile_instead_of_launching(capability, compiled):
 
 def run_steps(folder, capability):
     meta = torch.device("meta")
-    settings = {"model_kwargs": {"num_hidden_layers": 1}, "max_seq_len": 4096}
+    settings = {"model_kwargs": {"num_hidden_layers": 2}, "max_seq_len": 4096}
     graph, _ = build_graph(folder, capability=divmod(capability, 10), **settings)
     sites = graph.meta["attention_sites"]
     caches = [torch.empty(2, *s.page_shape(32), dtype=s.dtype, device=meta) for s in sites]

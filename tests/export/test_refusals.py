@@ -37,10 +37,13 @@ MIXING = [
     (lambda x: F.pad(x, (0, 0, 1, -1)), "works along the tokens"),
     (lambda x: F.pad(x, (0, 0, 1, 0))[:, :-1], "not a multiple of the number of tokens"),
     (lambda x: (x @ x.mT).softmax(-1) @ x, "relates every token to every other"),
+    (lambda x: torch.einsum("btd,bsd,bse->bte", x, x, x.sin()), "combines tokens"),
+    (lambda x: torch.einsum("btd,bsd->btd", x, x), "combines tokens"),
+    (lambda x: F.embedding(x[..., 0].long() * 0, x[0]), "reduces over tokens|combines tokens"),
     (lambda x: x / x.shape[1], "uses the number of tokens as a value"),
     (lambda x: x + x.new_full(x.shape, x.shape[1]), "uses the number of tokens as a value"),
     (
-        lambda x: x.view(1, 96, -1).softmax(1).view(x.shape),
+        lambda x: torch.cat((x, x)).view(-1, 192)[:, :96],
         "folds tokens into another axis",
     ),
     (lambda x: F.avg_pool1d(x.mT, 3, 1, 1).mT, "not known to treat each token alone"),
@@ -70,6 +73,20 @@ def in_place_through_a_view(x):
     return y + x
 
 
+def fill_by_slices(x):
+    y = x.new_empty(x.shape)
+    y[..., :40].copy_(x[..., 56:])
+    y[..., 40:].copy_(x[..., :56].cos())
+    return y
+
+
+def write_seen_through_an_older_view(x):
+    y = x.sin()
+    older = y.view(x.shape[0], -1, 96)
+    y[..., :40].copy_(x[..., 56:])
+    return older
+
+
 def in_place_on_a_shared_tensor(x):
     before = x.sin()
     x.view(1, -1, 96).mul_(2)
@@ -83,6 +100,10 @@ def in_place_on_a_shared_tensor(x):
         lambda x: x * torch.arange(2, x.shape[1] + 2, dtype=torch.float32)[:, None].cos(),
         lambda x: x.cumsum(-1).softmax(-1) + x.new_ones(x.shape),
         lambda x: (x * 2).relu_(),
+        lambda x: torch.einsum("btd,bte->btd", x, x.sin()) / 10,
+        lambda x: (x.view(torch.int32) & 0x7FFFFFFF).view(torch.float32),
+        fill_by_slices,
+        write_seen_through_an_older_view,
         lambda x: x.view(-1, 8).softmax(-1).view(x.shape) * torch.tensor(3.0),
         in_place_through_a_view,
         in_place_on_a_shared_tensor,

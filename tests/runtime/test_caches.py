@@ -66,6 +66,25 @@ def test_a_page_is_reused_only_after_the_same_prefix():
     assert_matches(exported().model, result)
 
 
+def test_the_completions_of_one_prompt_prefill_it_once():
+    with exported().deploy(max_num_tokens=256) as llm:
+        llm.generate(random_prompts(41), greedy(2, n=4))
+        assert llm.stats.reused_tokens == 3 * 40
+
+
+def test_decodes_that_share_a_long_prefix_are_gathered_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("autodeploy.custom_ops.backends.torch_backend.GROUP_KEYS", 128)
+    gathered, embedding = [], torch.nn.functional.embedding
+    monkeypatch.setattr(
+        "torch.nn.functional.embedding",
+        lambda rows, table, *rest: (gathered.append(rows.shape), embedding(rows, table, *rest))[1],
+    )
+    with exported().deploy() as llm:
+        (result,) = llm.generate(random_prompts(41), greedy(3, n=4))
+    assert max(shape[0] for shape in gathered if len(shape) == 3) == 2
+    assert len({tuple(output.token_ids) for output in result.outputs}) == 1
+
+
 def test_prompt_logprobs_are_whole_when_the_prompt_is_cached():
     with exported().deploy() as llm:
         for _ in range(2):

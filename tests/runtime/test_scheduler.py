@@ -37,6 +37,7 @@ SETTINGS = st.fixed_dictionaries(
         "max_num_tokens": st.sampled_from([3, 16, 32]),
         "max_batch_size": st.sampled_from([2, 8]),
         "enable_block_reuse": st.booleans(),
+        "enable_chunked_prefill": st.booleans(),
         "overlaps": st.booleans(),
     }
 )
@@ -80,7 +81,10 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(monkeypatch):
     @settings(max_examples=150, derandomize=True, database=None, deadline=None)
     @given(st.lists(REQUESTS, min_size=2, max_size=8), SETTINGS)
     def run(plans, options):
-        llm = stepped_by_hand(**options)
+        whole_prompts_fit = options["max_num_tokens"] == 32
+        llm = stepped_by_hand(
+            **options | ({} if whole_prompts_fit else {"enable_chunked_prefill": True})
+        )
         engines.add(engine := llm.engine)
         requests = [
             llm._requests.build(list(p["prompt"]), params_of(p["kind"], p["max_tokens"]))

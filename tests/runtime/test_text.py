@@ -1,9 +1,10 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models
+from transformers import ByT5Tokenizer
 
 from autodeploy import RequestError, SamplingParams
 from autodeploy.runtime.detokenizer import Detokenizer
-from tests.models import byte_tokenizer, exported, greedy
+from tests.models import Exporter, byte_tokenizer, exported, greedy, tiny_model
 
 EMOJI = "\N{GRINNING FACE}"
 
@@ -71,6 +72,12 @@ def test_sentencepiece_spaces_and_bytes_survive():
     detokenizer = Detokenizer(tokenizer.decode, [0, *emoji])
     text = "".join(map(detokenizer.push, [*emoji, 1, *emoji, *emoji, 0]))
     assert text == f"{EMOJI} there{EMOJI}{EMOJI} hi"
+
+
+def test_ids_that_pad_the_vocabulary_have_no_text():
+    with Exporter(tiny_model(vocab_size=512)).deploy(tokenizer=ByT5Tokenizer()) as llm:
+        (result,) = llm.generate([5, 500], greedy(2, logit_bias={500: 100}, logprobs=0))
+    assert (result.outputs[0].token_ids, result.outputs[0].text) == ([500, 500], "")
 
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(llm):

@@ -76,7 +76,7 @@ def test_rope_spellings(rotate, width, heads_first, partial):
         return x.transpose(1, 2) if heads_first else x
 
     result = Rewritten(ROPE, function, [(1, 5, 3, 12 if partial else 8), *[(1, 5, width)] * 2])
-    assert [op for op in result.ops if op != "cat" or width == 8] == ["rope"]
+    assert [op for op in result.ops if op not in ("stack", "reshape") or width == 8] == ["rope"]
 
 
 def test_rope_near_misses():
@@ -116,5 +116,9 @@ def test_a_norm_moves_before_a_transpose():
         return normalised(x.transpose(1, 2)).transpose(1, 2)
 
     assert Rewritten([*NORM, "simplify_layout"], function, [(1, 5, 3, 8)] * 3).ops == ["rms_norm"]
-    over_tokens = Rewritten([*NORM, "simplify_layout"], function, [(1, 4, 8)] * 3)
-    assert over_tokens.ops == ["transpose", "rms_norm", "transpose"]
+    blocked = Rewritten(
+        ["simplify_layout"],
+        lambda x, y, z: x.transpose(1, 2).sin().transpose(1, 2),
+        [(1, 5, 3, 8)] * 3,
+    )
+    assert blocked.declined("`sin` works on heads before tokens")

@@ -1,16 +1,18 @@
 """The attention backends, and what each supports.
 
-A backend is a module with two members: `paged_attention`, its implementation of the op, and
-`Planner`, a subclass of `planner.BasePlanner` that prepares each step for it.
+A backend is a module with its implementations of `paged_attention` and `paged_mla_attention`, and
+`Planner`, a subclass of `planner.BasePlanner` that prepares each step for them.
 """
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from autodeploy.custom_ops.registry import (
     HALF_DTYPES,
     TRITON_CAPABILITIES,
     Arguments,
+    Check,
     Implementation,
     Support,
     triton_implementation,
@@ -27,25 +29,53 @@ def _check_triton(args: Arguments) -> str | None:
 
 
 def _check_flashinfer(args: Arguments) -> str | None:
-    from torch.utils.cpp_extension import CUDA_HOME  # slow to import
-
     head_dim, chunk = args["q"].shape[3], args["options"].chunk
     if head_dim not in (64, 128, 256):
         return f"it takes head sizes 64, 128 and 256, not {head_dim}"
     if chunk is not None and chunk % args["cache"].shape[3]:
         return f"it needs tokens_per_block to divide the attention chunk of {chunk}"
+    return _lacks_nvcc()
+
+
+def _check_triton_mla(args: Arguments) -> str | None:
+    rank, rotary, head_dim = args["latent"].shape[-1], args["key"].shape[-1], args["q"].shape[-1]
+    if rank > 512 or rotary > 128 or head_dim > 512:
+        return f"it takes latents up to 512 and rotary keys up to 128, not {rank} and {rotary}"
+    return None
+
+
+def _check_flashinfer_mla(args: Arguments) -> str | None:
+    rank, rotary = args["latent"].shape[-1], args["key"].shape[-1]
+    if (rank, rotary) != (512, 64):
+        return f"it takes latents of 512 and rotary keys of 64, not {rank} and {rotary}"
+    return _check_triton_mla(args) or _lacks_nvcc()
+
+
+def _lacks_nvcc() -> str | None:
+    from torch.utils.cpp_extension import CUDA_HOME  # slow to import
+
     if CUDA_HOME is None or not shutil.which(Path(CUDA_HOME, "bin", "nvcc")):
         return "it builds its kernels with nvcc, which was not found"
     return None
 
 
-BACKENDS = (
-    triton_implementation("backends.triton_backend", _check_triton),
-    Implementation(
-        "flashinfer",
-        f"{__package__}.flashinfer_backend",
-        Support("cuda", TRITON_CAPABILITIES, HALF_DTYPES, ("flashinfer",), _check_flashinfer),
-        automatic=False,  # its first use waits for nvcc
-    ),
-    Implementation("torch", f"{__package__}.torch_backend"),
+def _backends(
+    check_triton: Check, check_flashinfer: Check, capabilities: Collection[tuple[int, int]]
+) -> tuple[Implementation, ...]:
+    flashinfer = Support("cuda", capabilities, HALF_DTYPES, ("flashinfer",), check_flashinfer)
+    return (
+        triton_implementation("backends.triton_backend", check_triton, capabilities),
+        # Its first use waits for nvcc.
+        Implementation(
+            "flashinfer", f"{__package__}.flashinfer_backend", flashinfer, automatic=False
+        ),
+        Implementation("torch", f"{__package__}.torch_backend"),
+    )
+
+
+BACKENDS = _backends(_check_triton, _check_flashinfer, TRITON_CAPABILITIES)
+
+# A tile of latents needs more shared memory than the other GPUs have.
+MLA_BACKENDS = _backends(
+    _check_triton_mla, _check_flashinfer_mla, ((8, 0), (9, 0), (10, 0), (10, 3))
 )

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.backends.chunks import split_chunks
-from autodeploy.custom_ops.backends.planner import BasePlanner
+from autodeploy.custom_ops.backends.planner import BasePlanner, Site
 from autodeploy.custom_ops.kernels.heads import head_arguments, write_cache
+from autodeploy.custom_ops.kernels.latent_heads import absorbed_queries, head_products
 from autodeploy.custom_ops.paged_attention import AttentionSite
+from autodeploy.custom_ops.paged_mla_attention import LatentSite, split_expansion
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
-from autodeploy.custom_ops.step import Step, StepShape
+from autodeploy.custom_ops.step import Paging, Step, StepShape
 
 WORKSPACE_BYTES = 256 << 20
 
@@ -26,9 +28,9 @@ class Planner(BasePlanner):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._wrappers: dict[tuple[AttentionSite, int | None], Any] = {}
+        self._wrappers: dict[tuple[Site, int | None], Any] = {}
         self._planned = torch.cuda.Event()
-        self._pages: dict[AttentionSite, Tensor] = {}
+        self._pages: dict[Site, Tensor] = {}
 
     @cached_property
     def _workspace(self) -> Tensor:
@@ -37,60 +39,70 @@ class Planner(BasePlanner):
     def can_capture(self, shape: StepShape) -> bool:
         return not shape.prefills
 
-    def plan(self, step: Step, captured: bool) -> dict[AttentionSite, Any]:
+    def plan(self, step: Step, captured: bool) -> dict[Site, Any]:
         # A wrapper uploads its plan from one pinned buffer, which the last step may still need.
         self._planned.synchronize()
-        plans = {site: self._plan_site(site, step, captured) for site in self.sites}
+        plans = {}
+        for site in self.sites:
+            key = site, step.shape.sequences if captured else None
+            if key not in self._wrappers:
+                self._wrappers[key] = self._new_wrapper(site, step, captured)
+            plans[site] = self._wrappers[key]
+            self._plan_site(plans[site], site, step.host, captured)
         self._planned.record()
         return plans
 
-    def _plan_site(self, site: AttentionSite, step: Step, captured: bool) -> Any:
+    def _plan_site(
+        self, wrapper: Any, site: Site, host: Paging[np.ndarray], captured: bool
+    ) -> None:
         options, size = site.options, self.tokens_per_block
-        host = step.host if options.chunk is None else split_chunks(step.host, options.chunk, size)
-        query_starts, page_starts, pages, last_page_lengths = (
-            torch.from_numpy(array.astype(np.int32)).pin_memory()
-            for array in (
-                host.query_starts,
-                host.page_starts,
-                host.pages,
-                (host.lengths - 1) % size + 1,
-            )
+        host = host if options.chunk is None else split_chunks(host, options.chunk, size)
+        query_starts, lengths, page_starts, pages = (
+            torch.from_numpy(array.astype(np.int32)).pin_memory() for array in host[1:]
         )
-        key = site, step.shape.sequences if captured else None
-        if key not in self._wrappers:
-            self._wrappers[key] = self._new_wrapper(site, step, captured)
-        self._wrappers[key].plan(
-            *(() if captured else (query_starts,)),
-            page_starts,
-            pages.to(self.device, non_blocking=True),
-            last_page_lengths,
-            site.heads,
-            site.kv_heads,
-            site.head_dim,
-            size,
-            sm_scale=options.scale,
-            window_left=-1 if options.window is None else options.window - 1,
-            logits_soft_cap=options.softcap,
-            q_data_type=site.dtype,
-            **({} if captured else {"causal": True}),
-        )
-        return self._wrappers[key]
+        pages = pages.to(self.device, non_blocking=True)
+        if isinstance(site, LatentSite):
+            wrapper.plan(
+                query_starts, page_starts, pages, lengths, site.heads, site.rank, site.rotary, size,
+                True, options.scale, site.dtype, site.dtype,
+            )  # fmt: skip
+            return
+        last_page_lengths = ((lengths - 1) % size + 1).pin_memory()
+        layout = page_starts, pages, last_page_lengths, *site[:3], size
+        features = {
+            "sm_scale": options.scale,
+            "window_left": -1 if options.window is None else options.window - 1,
+            "logits_soft_cap": options.softcap,
+            "q_data_type": site.dtype,
+        }
+        if captured:
+            wrapper.plan(*layout, **features)
+        else:
+            wrapper.plan(query_starts, *layout, causal=True, **features)
 
-    def _new_wrapper(self, site: AttentionSite, step: Step, captured: bool) -> Any:
+    def _new_wrapper(self, site: Site, step: Step, captured: bool) -> Any:
+        query_starts = lengths = page_starts = pages = None
+        if captured:  # buffers that keep their addresses
+            query_starts, lengths, page_starts = (field.int() for field in step.device[1:4])
+            if site not in self._pages:  # graphs run one at a time, so they can share this one
+                self._pages[site] = step.device.pages.int()
+            pages = self._pages[site]
+        if isinstance(site, LatentSite):
+            return flashinfer.mla.BatchMLAPagedAttentionWrapper(
+                self._workspace, captured, query_starts, page_starts, pages, lengths, backend="fa2"
+            )
         if not captured:
             return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 self._workspace, "HND", backend="fa2"
             )
-        if site not in self._pages:  # graphs run one at a time, so they can share it
-            self._pages[site] = step.device.pages.int()
         return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace,
             "HND",
             use_cuda_graph=True,
             use_tensor_cores=True,
-            paged_kv_indptr_buffer=step.device.page_starts.int(),
-            paged_kv_indices_buffer=self._pages[site],
-            paged_kv_last_page_len_buffer=step.device.lengths.int(),
+            paged_kv_indptr_buffer=page_starts,
+            paged_kv_indices_buffer=pages,
+            paged_kv_last_page_len_buffer=lengths,
             backend="fa2",
         )
 
@@ -116,3 +128,23 @@ def paged_attention(
     out, log2_denominator = wrapper.run(queries[0], cache, return_lse=True)
     share = torch.sigmoid(log2_denominator * math.log(2) - sinks)
     return (out * share[..., None]).to(q.dtype)[None]
+
+
+def paged_mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    key: Tensor,
+    expansion: Tensor,
+    cache: Tensor,
+    step: Step,
+    scale: float,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
+) -> Tensor:
+    for_keys, for_values = split_expansion(expansion, q, key)
+    queries = absorbed_queries(q, latent, key, for_keys, cache, step, norm, rotation)
+    sizes = latent.shape[-1], key.shape[-1]
+    wrapper = step.plan[LatentSite(q.shape[2], *sizes, q.dtype, AttentionOptions(scale))]
+    mixed = wrapper.run(*queries.split(sizes, -1), *cache[:, 0, 0].split(sizes, -1))
+    out = q.new_empty(*q.shape[1:3], for_values.shape[1])
+    return head_products(mixed, for_values.mT, out, pdl=False)[None]

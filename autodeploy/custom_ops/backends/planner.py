@@ -7,7 +7,10 @@ from typing import Any
 import torch
 
 from autodeploy.custom_ops.paged_attention import AttentionSite
+from autodeploy.custom_ops.paged_mla_attention import LatentSite
 from autodeploy.custom_ops.step import Step, StepShape
+
+Site = AttentionSite | LatentSite
 
 
 class BasePlanner(ABC):
@@ -15,7 +18,7 @@ class BasePlanner(ABC):
 
     def __init__(
         self,
-        sites: Sequence[AttentionSite],
+        sites: Sequence[Site],
         tokens_per_block: int,
         max_batch_size: int,
         device: torch.device,

@@ -9,12 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions, masked_attention
-from autodeploy.custom_ops.backends.planner import BasePlanner
-from autodeploy.custom_ops.paged_attention import AttentionSite, write_cache
+from autodeploy.custom_ops.backends.planner import BasePlanner, Site
+from autodeploy.custom_ops.paged_attention import write_cache
+from autodeploy.custom_ops.paged_mla_attention import split_expansion, write_latents
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Paging, Step, StepShape
 
+GROUP_KEYS = 8192  # bounds the keys gathered at once, unless one sequence has more
 QUERY_BLOCK = 256  # bounds the scores held at once, and skips most of the masked triangle
 
 
@@ -30,25 +32,25 @@ class Planner(BasePlanner):
     def can_capture(self, shape: StepShape) -> bool:
         return False
 
-    def plan(self, step: Step, captured: bool) -> dict[tuple[int, AttentionOptions], list[Group]]:
+    def plan(self, step: Step, captured: bool) -> dict[object, list[Group]]:
         return {
-            (site.kv_heads, site.options): [
+            (site.page_shape(self.tokens_per_block), site.options): [
                 self._group(site, step.host, *members) for members in _batches(step.host)
             ]
             for site in self.sites
         }
 
     def _group(
-        self, site: AttentionSite, host: Paging[np.ndarray], owners: np.ndarray, tokens: np.ndarray
+        self, site: Site, host: Paging[np.ndarray], owners: np.ndarray, tokens: np.ndarray
     ) -> Group:
-        size = self.tokens_per_block
+        planes, kv_heads, size, _ = site.page_shape(self.tokens_per_block)
         queries = tokens + (host.lengths[owners] - host.query_starts[owners + 1])[:, None]
         first, last = site.options.first_visible(queries[:, :1]), queries[:, -1:]
         keys = first + np.arange((last - first).max() + 1)
         written = np.minimum(keys, last)  # masked keys repeat the last: free slots may hold NaN
         pages = host.pages[host.page_starts[owners, None] + written // size]
-        rows = pages * (2 * site.kv_heads * size) + written % size
-        rows = rows[:, None] + np.arange(site.kv_heads)[:, None] * size
+        rows = pages * (planes * kv_heads * size) + written % size
+        rows = rows[:, None] + np.arange(kv_heads)[:, None] * size
 
         def upload(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(self.device)
@@ -63,8 +65,9 @@ def _batches(host: Paging[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]
     decodes = np.flatnonzero(counts == 1)
     classes = np.ceil(np.log2(host.lengths[decodes].clip(64)))  # padding at most doubles the work
     for length_class in np.unique(classes):
-        owners = decodes[classes == length_class]
-        yield owners, host.query_starts[owners, None]
+        members, most = decodes[classes == length_class], max(1, GROUP_KEYS >> int(length_class))
+        for owners in np.split(members, range(most, len(members), most)):
+            yield owners, host.query_starts[owners, None]
     for owner in np.flatnonzero(counts > 1):
         tokens = np.arange(host.query_starts[owner], host.query_starts[owner + 1])
         for start in range(0, len(tokens), QUERY_BLOCK):
@@ -88,7 +91,7 @@ def paged_attention(
     _, _, kv_heads, size, head_dim = cache.shape
     key_table = cache.view(-1, head_dim)
     value_table = key_table[kv_heads * size :]
-    for tokens, key_rows, mask in step.plan[kv_heads, options]:
+    for tokens, key_rows, mask in step.plan[cache.shape[1:], options]:
         queries = q[tokens].transpose(1, 2)
         keys, values = F.embedding(key_rows, key_table), F.embedding(key_rows, value_table)
         if sinks is None and options.softcap is None:
@@ -99,3 +102,28 @@ def paged_attention(
             attended = masked_attention(queries, keys, values, mask, options, sinks)
         out[tokens] = attended.transpose(1, 2)
     return out[None]
+
+
+def paged_mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    key: Tensor,
+    expansion: Tensor,
+    cache: Tensor,
+    step: Step,
+    scale: float,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
+) -> Tensor:
+    for_keys, for_values = split_expansion(expansion, q, key)
+    q = write_latents(q, latent, key, cache, step, norm, rotation)[0]
+    _, plain, rank = for_keys.shape
+    q = torch.cat((torch.einsum("thp,hpr->thr", q[..., :plain], for_keys), q[..., plain:]), -1)
+    mixed = q.new_zeros(*q.shape[:2], rank)
+    for tokens, key_rows, mask in step.plan[cache.shape[1:], AttentionOptions(scale)]:
+        entries = F.embedding(key_rows, cache.view(-1, cache.shape[-1]))
+        attended = F.scaled_dot_product_attention(  # its fast path needs V as wide as K
+            q[tokens].transpose(1, 2), entries, entries, mask, scale=scale, enable_gqa=True
+        )
+        mixed[tokens] = attended.transpose(1, 2)[..., :rank]
+    return torch.einsum("thr,hvr->thv", mixed, for_values)[None]

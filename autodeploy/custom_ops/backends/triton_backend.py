@@ -9,7 +9,10 @@ from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.backends.planner import BasePlanner
 from autodeploy.custom_ops.kernels.decode_attention import SPLIT_PROGRAMS, decode_attention
 from autodeploy.custom_ops.kernels.heads import head_arguments, write_cache
+from autodeploy.custom_ops.kernels.latent_attention import latent_attention
+from autodeploy.custom_ops.kernels.latent_heads import absorbed_queries, head_products
 from autodeploy.custom_ops.kernels.prefill_attention import prefill_attention
+from autodeploy.custom_ops.paged_mla_attention import split_expansion
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Step, StepShape
@@ -53,3 +56,23 @@ def paged_attention(
     if step.shape.decodes:
         decode_attention(heads, cache, step, options, sinks, step.plan.arrivals, out, pdl)
     return out
+
+
+def paged_mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    key: Tensor,
+    expansion: Tensor,
+    cache: Tensor,
+    step: Step,
+    scale: float,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
+    pdl: bool = False,
+) -> Tensor:
+    for_keys, for_values = split_expansion(expansion, q, key)
+    queries = absorbed_queries(q, latent, key, for_keys, cache, step, norm, rotation, pdl)
+    rank, max_batch_size = latent.shape[-1], step.plan.max_batch_size
+    mixed = latent_attention(queries, cache, step, rank, scale, max_batch_size, pdl)
+    out = q.new_empty(*q.shape[1:3], for_values.shape[1])
+    return head_products(mixed, for_values.mT, out, pdl)[None]

@@ -18,6 +18,8 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     else:
         tl.static_assert(ACTIVATION is None, "unknown activation")
     return x

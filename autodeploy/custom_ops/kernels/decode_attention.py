@@ -18,6 +18,7 @@ from autodeploy.custom_ops.kernels.softmax_tiles import (
     first_visible,
     load_tile,
     option_arguments,
+    split_span,
     to_scores,
 )
 from autodeploy.custom_ops.step import Step
@@ -51,8 +52,7 @@ def decode_kernel(
     position = tl.load(lengths + sequence).to(tl.int32) - 1
     table = pages + tl.load(page_starts + sequence)
     first = first_visible(position, WINDOW, CHUNK)
-    span = tl.maximum(tl.cdiv(position - first, splits * BLOCK_KEYS), 1) * BLOCK_KEYS
-    active = tl.maximum(tl.cdiv(position - first, span), 1)
+    span, active = split_span(position - first, splits, BLOCK_KEYS)
     if (split >= active) | (not is_decode):
         if pair + split == 0:  # idle programs leave at once, so that the next kernel can move in
             wait_for_previous(PDL)
@@ -149,9 +149,9 @@ def merge_splits(
     tl.store(out + rows * HEAD_DIM + dims, acc / mass, (rows < GROUP) & (dims < HEAD_DIM))
 
 
-def decode_tile(head_bytes: int) -> tuple[int, int, int]:
+def decode_tile(pairs: int, head_bytes: int) -> tuple[int, int, int]:
     """Keys per tile, warps and pipeline stages."""
-    return min(64, 16384 // head_bytes), 4, 2
+    return min(64, 16384 // head_bytes), 8 if head_bytes >= 256 and pairs <= 32 else 4, 2
 
 
 def decode_attention(
@@ -167,7 +167,7 @@ def decode_attention(
     pairs, group = step.shape.decodes * heads["KV_HEADS"], heads["HEADS"] // heads["KV_HEADS"]
     splits = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // pairs))
     partials = out.new_empty(pairs * splits * group * (heads["BLOCK_D"] + 1), dtype=torch.float32)
-    keys, warps, stages = decode_tile(heads["BLOCK_D"] * cache.element_size())
+    keys, warps, stages = decode_tile(pairs, heads["BLOCK_D"] * cache.element_size())
     decode_kernel[(pairs, splits)](
         cache, *step.device, sinks, partials, arrivals, out,
         BLOCK_GROUP=power_of_two(group), BLOCK_KEYS=keys, num_warps=warps, num_stages=stages,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
-from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale
+from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale, norm_arguments
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Step
@@ -123,12 +123,15 @@ def head_arguments(
     for name, x in (("q", q), ("k", k), ("v", v)):
         rows = unit_stride(x.flatten(2))
         arguments[name], arguments[f"{name}_stride"] = rows, rows.stride(1)
-    no_norm = None, None, 0.0
-    arguments["q_weight"], arguments["Q_EPS"], arguments["Q_OFFSET"] = (q_norm or no_norm)[:3]
-    arguments["k_weight"], arguments["K_EPS"], arguments["K_OFFSET"] = (k_norm or no_norm)[:3]
+    arguments["q_weight"], arguments["Q_EPS"], arguments["Q_OFFSET"] = norm_arguments(q_norm)
+    arguments["k_weight"], arguments["K_EPS"], arguments["K_OFFSET"] = norm_arguments(k_norm)
+    return arguments | rotation_arguments(rotation)
+
+
+def rotation_arguments(rotation: Rotation | None) -> dict[str, Any]:
     if rotation is None:
-        return arguments | {"cos": None, "sin": None, "ROTARY": 0, "INTERLEAVED": False}
-    return arguments | {
+        return {"cos": None, "sin": None, "ROTARY": 0, "INTERLEAVED": False}
+    return {
         "cos": rotation.cos.contiguous(),
         "sin": rotation.sin.contiguous(),
         "ROTARY": rotation.cos.shape[-1],

@@ -10,6 +10,11 @@ from autodeploy.custom_ops.kernels.layout import as_rows, blocks, power_of_two
 from autodeploy.custom_ops.rms_norm import Norm
 
 
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float | None, float]:
+    """A kernel's norm weight, EPS and OFFSET. An EPS of None means no norm."""
+    return (None, None, 0.0) if norm is None else norm[:3]
+
+
 @triton.jit
 def load_scale(weight, columns, mask, OFFSET: tl.constexpr):
     """What a norm multiplies these columns by."""

@@ -8,6 +8,7 @@ from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.heads import cache_arguments
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
+from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.softmax_tiles import (
     LOG2_E,
     NO_SCORE,
@@ -17,18 +18,6 @@ from autodeploy.custom_ops.kernels.softmax_tiles import (
     option_arguments,
 )
 from autodeploy.custom_ops.step import Step
-
-
-@triton.jit
-def find_block(query_starts, count, block, BLOCK_QUERIES: tl.constexpr, SEQUENCES: tl.constexpr):
-    """The sequence that holds the step's `block`-th block of queries, and the block's offset."""
-    index = tl.arange(0, SEQUENCES)
-    tokens = tl.load(query_starts + index + 1, index < count, other=0)
-    tokens = (tokens - tl.load(query_starts + index, index < count, other=0)).to(tl.int32)
-    block_counts = tl.where(tokens > 1, tl.cdiv(tokens, BLOCK_QUERIES), 0)
-    earlier = tl.cumsum(block_counts, 0) <= block
-    offset = (block - tl.sum(tl.where(earlier, block_counts, 0))) * BLOCK_QUERIES
-    return tl.sum(earlier.to(tl.int32)), offset
 
 
 @triton.jit(do_not_specialize=["sequence_count"])
@@ -45,7 +34,9 @@ def prefill_kernel(
     kv_head = head // (HEADS // KV_HEADS)
     block = tl.num_programs(1) - 1 - tl.program_id(1)  # late blocks take longest, so go first
     release_next(PDL)
-    sequence, offset = find_block(query_starts, sequence_count, block, BLOCK_QUERIES, SEQUENCES)
+    sequence, offset = find_block(
+        query_starts, sequence_count, block, 2, 1, BLOCK_QUERIES, SEQUENCES
+    )
     if sequence >= sequence_count:
         wait_for_previous(PDL)
         return
@@ -99,7 +90,9 @@ def prefill_tile(tokens: int, block_d: int, element_size: int) -> tuple[int, int
         return 16, 16, 4, 1
     if block_d > 128:
         return 64, 32, 8, 2
-    return (128, 64, 8, 3) if tokens > 1024 else (64, 64, 4, 2)
+    if tokens <= 1024:
+        return 64, 64, 4, 2
+    return 128 if block_d == 128 else 64, 64, 4, 3
 
 
 def prefill_attention(

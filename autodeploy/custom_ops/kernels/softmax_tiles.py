@@ -33,6 +33,13 @@ def first_visible(positions, WINDOW: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @triton.jit
+def split_span(keys, splits, BLOCK_KEYS: tl.constexpr):
+    """The keys for each split, in whole tiles, and how many splits then have any."""
+    span = tl.maximum(tl.cdiv(keys, splits * BLOCK_KEYS), 1) * BLOCK_KEYS
+    return span, tl.maximum(tl.cdiv(keys, span), 1)
+
+
+@triton.jit
 def to_scores(products, SCALE: tl.constexpr, SOFTCAP: tl.constexpr):
     if SOFTCAP is None:
         scores = products * (SCALE * LOG2_E)
@@ -63,8 +70,13 @@ def load_tile(
 def attend_tile(
     queries, keys, values, visible, peak, mass, acc, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
 ):
-    """Fold one tile into the running state. `visible` may be None if every key is."""
     scores = to_scores(tl.dot(queries, tl.trans(keys), input_precision="ieee"), SCALE, SOFTCAP)
+    return fold_tile(scores, values, visible, peak, mass, acc)
+
+
+@triton.jit
+def fold_tile(scores, values, visible, peak, mass, acc):
+    """Fold one tile into the running state. `visible` may be None if every key is."""
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))

@@ -1,9 +1,13 @@
-import operator
+import torch
+from torch.fx import Node
 
 from autodeploy.custom_ops import attention, paged_attention
 from autodeploy.custom_ops.paged_attention import AttentionSite
 from autodeploy.graph.nodes import arguments, value
 from autodeploy.transforms import Job, Stage, register_pass
+from autodeploy.transforms.cache_init.caches import add_cache
+
+aten = torch.ops.aten
 
 
 @register_pass(Stage.CACHE_INIT, required=True)
@@ -12,20 +16,25 @@ def insert_cached_attention(job: Job) -> None:
 
     attention(q, k, v)  ->  paged_attention(q, k, v, caches[i], step)
 
-    The graph gains the inputs `step` and `caches`; `meta["attention_sites"]` describes the caches.
+    K and V share a page, so the narrower of them is padded with zeros.
     """
-    graph = job.module.graph
-    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        caches, step = graph.placeholder("caches"), graph.placeholder("step")
-    step.meta["val"], caches.meta["val"] = None, []
-    sites = job.module.meta["attention_sites"] = []
-    for index, node in enumerate(job.calls_of(attention)):
-        args = arguments(node)
-        q, k = value(args["q"]), value(args["k"])
-        site = AttentionSite(q.shape[2], k.shape[2], k.shape[3], k.dtype, args["options"])
-        page_shape = site.page_shape(job.config.kv_cache_config.tokens_per_block)
-        sites.append(site)
-        value(caches).append(k.new_empty(1, *page_shape))
-        cache = job.edit.at(node).call(operator.getitem, caches, index)
-        job.edit.replace(node, job.edit.call(paged_attention, cache=cache, step=step, **args))
+    edit = job.edit
+    for node in job.calls_of(attention):
+        args = arguments(edit.at(node).anchor)
+        width = max(value(args[name]).shape[-1] for name in "kv")
+        q, k, v = (_widen(job, args[name], width) for name in "qkv")
+        site = AttentionSite(
+            value(q).shape[2], value(k).shape[2], width, value(k).dtype, args["options"]
+        )
+        out = edit.call(
+            paged_attention, q, k, v, *add_cache(job, site), site.options, args["sinks"]
+        )
+        if (wanted := value(node).shape[-1]) < width:
+            out = edit.call(aten.slice.Tensor, out, -1, 0, wanted, 1)
+        edit.replace(node, out)
         job.report.matches += 1
+
+
+def _widen(job: Job, x: Node, width: int) -> Node:
+    missing = width - value(x).shape[-1]
+    return job.edit.call(aten.constant_pad_nd.default, x, [0, missing]) if missing else x

@@ -7,7 +7,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
-from autodeploy.graph.nodes import calls, is_view, value
+from autodeploy.custom_ops.registry import OPS
+from autodeploy.graph.nodes import calls, is_view, op_name, value
 from autodeploy.graph.tidy import extract
 from autodeploy.transforms import Job, Stage, register_pass
 
@@ -23,8 +24,11 @@ def compile_model(job: Job) -> None:
     """
     backend = job.config.compile_backend
     wants_graphs = backend in ("torch-cudagraph", "torch-opt")
+    syncing = [n for n in job.module.graph.nodes if n.target in OPS and OPS[n.target].syncs]
     job.module.meta["cuda_graphs"] = wants_graphs and job.target.device.type == "cuda"
-    job.report.notes.append(f"CUDA graphs: {'on' if job.module.meta['cuda_graphs'] else 'off'}")
+    if syncing and job.module.meta["cuda_graphs"]:
+        job.module.meta["cuda_graphs"] = False
+        job.decline(syncing[0], f"no CUDA graphs: `{op_name(syncing[0])}` waits for the host")
     if backend not in ("torch-compile", "torch-opt"):
         return
     compiled: dict[str, Callable[..., Any]] = {}  # layers repeat, so most regions do too

@@ -2,7 +2,7 @@ import operator
 
 from torch.fx import Node
 
-from autodeploy.custom_ops import Norm, add_rms_norm, linear, rms_norm
+from autodeploy.custom_ops import Norm, add_rms_norm, linear, moe, rms_norm
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import arguments, value
 from autodeploy.transforms import Decline, Job, Stage, register_pass
@@ -14,12 +14,13 @@ ADD_NORM = Call(add_rms_norm, X, Capture("addend"), NORM, name="add_norm", share
 
 @register_pass(Stage.FUSION)
 def fold_norm(job: Job) -> None:
-    """Make a norm the prologue of the one linear layer that reads it.
+    """Make a norm the prologue of the one linear layer or MoE that reads it.
 
     linear(rms_norm(x))                           ->  linear(x, norm=...)
     y, total = add_rms_norm(x, addend); linear(y)  ->  _, total = linear(x, addend=addend, norm=...)
     """
     job.rewrite(Call(linear, Call(rms_norm, X, NORM), ..., norm=None), fold)
+    job.rewrite(Call(moe, Call(rms_norm, X, NORM), ..., norm=None), fold)
     normed = Call(operator.getitem, ADD_NORM, 0)
     job.rewrite(Call(linear, normed, ..., norm=None, residual=None), fold_with_add)
 
@@ -27,7 +28,7 @@ def fold_norm(job: Job) -> None:
 def fold(edit: Editor, root: Node, x: Node, norm: Norm, addend: Node | None = None) -> Node:
     if any(value(term).dtype != norm.dtype for term in (x, addend or x)):
         raise Decline("the norm changes the dtype")
-    return edit.amend(root, x=x, addend=addend, norm=norm)
+    return edit.amend(root, x=x, norm=norm, **{"addend": addend} if addend else {})
 
 
 def fold_with_add(

@@ -1,12 +1,14 @@
+import operator
+
 from torch.fx import Node
 
-from autodeploy.custom_ops import Norm, add_rms_norm, linear, rms_norm
+from autodeploy.custom_ops import Norm, add_rms_norm, join, linear, moe, rms_norm
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import alike
+from autodeploy.graph.nodes import alike, calls
 from autodeploy.transforms import Decline, Job, Stage, register_pass
 from autodeploy.transforms.patterns import Anything, Call, Capture, OneOf
 
-LINEAR = Call(linear, ..., residual=None, name="producer")
+LINEAR = OneOf(*(Call(op, ..., residual=None, name="producer") for op in (linear, moe)))
 RESIDUAL, NORM = Capture("residual"), Anything("norm")
 BEFORE_NORM = OneOf(
     Call(add_rms_norm, RESIDUAL, LINEAR, NORM), Call(add_rms_norm, LINEAR, RESIDUAL, NORM)
@@ -15,7 +17,7 @@ BEFORE_NORM = OneOf(
 
 @register_pass(Stage.FUSION)
 def fold_residual(job: Job) -> None:
-    """Add the residual in the epilogue of a linear layer that directly produces the other term.
+    """Add the residual in the epilogue of the linear layer or MoE that produces the other term.
 
     linear(x) + residual               ->  linear(x, residual=residual)
     add_rms_norm(linear(x), residual)  ->  rms_norm(linear(x, residual=residual))
@@ -29,6 +31,8 @@ def fold_residual(job: Job) -> None:
 def fold(edit: Editor, producer: Node, residual: Node) -> Node:
     if residual is producer or not alike(producer, residual):
         raise Decline("the other term is not a separate tensor of the same shape and dtype")
+    if calls(residual, operator.getitem) and calls(residual.args[0], join):
+        raise Decline("the other term comes from another stream, which this op runs beside")
     return edit.amend(producer, residual=residual)
 
 

@@ -1,15 +1,16 @@
 from collections import Counter
-from collections.abc import Iterable
 
 from torch.fx import Node
 
 from autodeploy.checkpoint.recipes import OneDnnPacked
-from autodeploy.custom_ops import paged_attention
+from autodeploy.custom_ops import paged_attention, paged_mla_attention
 from autodeploy.custom_ops.backends import BACKENDS
 from autodeploy.custom_ops.registry import OPS, Implementation
 from autodeploy.errors import ConfigError
 from autodeploy.graph.nodes import arguments, fake_arguments, op_name
 from autodeploy.transforms import Job, PassOptions, Stage, register_pass
+
+ATTENTION_OPS = (paged_attention, paged_mla_attention)
 
 
 class Options(PassOptions):
@@ -27,11 +28,13 @@ def select_kernels(job: Job) -> None:
     backend = job.module.meta["attention_backend"] = _attention_backend(job)
     choices: Counter[str] = Counter()
     for node in [node for node in job.module.graph.nodes if node.target in OPS]:
-        if node.target is paged_attention:
-            chosen: Implementation | None = backend
-        else:
-            candidates = () if job.options.references else OPS[node.target].implementations  # type: ignore[index]
-            chosen = next((c for c in candidates if not _objection(job, c, [node])), None)
+        node.meta["scratch"] = OPS[node.target].scratch(fake_arguments(node))
+        chosen: Implementation | None = None
+        if node.target in ATTENTION_OPS:
+            chosen = _named(node, backend.name)
+        elif not job.options.references:
+            candidates = OPS[node.target].implementations
+            chosen = next((c for c in candidates if not _objection(job, c, node)), None)
         choices[f"{op_name(node)}: {chosen.name if chosen else 'reference'}"] += 1
         if chosen is not None:
             _bind(job, node, chosen)
@@ -39,23 +42,29 @@ def select_kernels(job: Job) -> None:
 
 
 def _attention_backend(job: Job) -> Implementation:
-    sites, wanted = job.calls_of(paged_attention), job.config.attn_backend
-    objections = {}
+    sites = [node for op in ATTENTION_OPS for node in job.calls_of(op)]
+    wanted = job.config.attn_backend
+
+    def objection(name: str) -> str | None:
+        return next(filter(None, (_objection(job, _named(n, name), n) for n in sites)), None)
+
     for backend in BACKENDS:
         if backend.name == wanted or (wanted == "auto" and backend.automatic):
-            objections[backend.name] = _objection(job, backend, sites)
-            if objections[backend.name] is None:
+            if (reason := objection(backend.name)) is None:
                 return backend
-            job.report.notes.append(f"not {backend.name} attention: {objections[backend.name]}")
-    fitting = ", ".join(b.name for b in BACKENDS if not _objection(job, b, sites))
+            job.report.notes.append(f"not {backend.name} attention: {reason}")
+    fitting = ", ".join(backend.name for backend in BACKENDS if not objection(backend.name))
     raise ConfigError(
-        f"attn_backend {wanted} cannot serve this model: {objections[wanted]}. These can: {fitting}"
+        f"attn_backend {wanted} cannot serve this model: {reason}. These can: {fitting}"
     )
 
 
-def _objection(job: Job, candidate: Implementation, nodes: Iterable[Node]) -> str | None:
-    reasons = (candidate.support.objection(job.target, fake_arguments(node)) for node in nodes)
-    return next(filter(None, reasons), None)
+def _named(node: Node, name: str) -> Implementation:
+    return next(c for c in OPS[node.target].implementations if c.name == name)  # type: ignore[index]
+
+
+def _objection(job: Job, candidate: Implementation, node: Node) -> str | None:
+    return candidate.support.objection(job.target, fake_arguments(node))
 
 
 def _bind(job: Job, node: Node, chosen: Implementation) -> None:

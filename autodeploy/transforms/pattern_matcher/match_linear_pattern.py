@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch.fx import Node
 
@@ -23,15 +25,16 @@ def match_linear_pattern(job: Job) -> None:
     job.rewrite(Call(aten.addmm.default, BIAS, X, WEIGHT), from_addmm)
 
 
-def from_linear(edit: Editor, x: Node, weight: Node, bias: Node | None) -> Node:
+def from_linear(edit: Editor, root: Node, x: Node, weight: Node, bias: Node | None) -> Node:
     if value(weight).ndim != 2 or value(weight).dtype != value(x).dtype:
         raise Decline("the weight is not a matrix of the input's dtype")
     if bias is not None and (not recipe(bias) or value(bias).shape != value(weight).shape[:1]):
         raise Decline("the bias is not a weight with one value for each output")
-    return edit.call(linear, x, weight, bias)
+    *leading, width = static_shape(value(x))
+    if math.prod(leading) == -1:  # nothing but the tokens
+        x = edit.reshape(x, [1, -1, width])
+    return edit.reshape(edit.call(linear, x, weight, bias), static_shape(value(root)))
 
 
 def from_addmm(edit: Editor, root: Node, x: Node, weight: Node, bias: Node) -> Node:
-    rows = edit.reshape(x, [1, *static_shape(value(x))])
-    transposed = edit.weight(Transposed.of(weight.meta["recipe"]))
-    return edit.reshape(from_linear(edit, rows, transposed, bias), static_shape(value(root)))
+    return from_linear(edit, root, x, edit.weight(Transposed.of(weight.meta["recipe"])), bias)

@@ -1,39 +1,80 @@
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from autodeploy.custom_ops import rms_norm
+from autodeploy.custom_ops import gated_activation, rms_norm
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import static_shape, value
+from autodeploy.graph.nodes import (
+    arguments,
+    calls,
+    is_pointwise,
+    op_name,
+    static_shape,
+    token_axis,
+    value,
+)
 from autodeploy.graph.tidy import merge_duplicates
-from autodeploy.transforms import Job, Stage, register_pass
-from autodeploy.transforms.patterns import Call, Capture, Pattern
+from autodeploy.transforms import Decline, Job, Stage, register_pass
+from autodeploy.transforms.patterns import Call, Capture
 
 aten = torch.ops.aten
 
-X = Capture("x")
-HEADS = Capture("x", lambda found: value(found).ndim == 4)
-
-
-def swapped(x: Pattern) -> Call:
-    return Call(aten.transpose.int, x, 1, 2, shared=True)
+HEADS_FIRST = Capture("x", lambda x: value(x).ndim == 4 and token_axis(value(x)) == 2)
+RESHAPED = Call(aten.reshape.default, Capture("x"), ..., shared=True)
 
 
 @register_pass(Stage.PATTERN_MATCHER)
 def simplify_layout(job: Job) -> None:
     """Remove the transposes and reshapes that stand between canonical ops.
 
-    rms_norm(transpose(x))   ->  transpose(rms_norm(x))
-    transpose(transpose(x))  ->  x
-    reshape(reshape(x))      ->  reshape(x), or x
+    transpose(f(transpose(x)))  ->  f(x), where f works along a head
+    f(reshape(x))               ->  reshape(f(x)), where f is pointwise and x is [1, tokens, ...]
+    reshape(reshape(x))         ->  reshape(x), or x
     """
-    job.rewrite(Call(rms_norm, swapped(HEADS), ...), norm_first)
-    job.rewrite(swapped(swapped(X)), lambda edit, x: x)
+    job.rewrite(Call(aten.transpose.int, HEADS_FIRST, 1, 2), tokens_first)
+    for node in list(job.module.graph.nodes):
+        if is_pointwise(node) or calls(node, gated_activation):
+            _keep_leading_axis(job, node)
     job.rewrite(
-        Call(aten.reshape.default, Call(aten.reshape.default, X, ..., shared=True), ...),
+        Call(aten.reshape.default, RESHAPED, ...),
         lambda edit, root, x: edit.reshape(x, static_shape(value(root))),
     )
     merge_duplicates(job.module.graph)
 
 
-def norm_first(edit: Editor, root: Node, x: Node) -> Node:
-    return edit.call(aten.transpose.int, edit.amend(root, x=x), 1, 2)
+def tokens_first(edit: Editor, x: Node) -> Node:
+    """`x` [1, heads, tokens, width] as [1, tokens, heads, width], computed with no transpose."""
+    one, heads, _, width = static_shape(value(x))
+    args = arguments(x) if x.op == "call_function" else {}
+    if calls(x, aten.transpose.int) and (args["dim0"], args["dim1"]) == (1, 2):
+        return args["self"]
+    if calls(x, aten.reshape.default) and heads == 1:
+        return edit.reshape(x, [one, -1, 1, width])
+    if calls(x, aten.slice.Tensor) and args["dim"] == -1:
+        return edit.call(aten.slice.Tensor, tokens_first(edit, args["self"]), *x.args[1:])
+    if calls(x, aten.cat.default) and args["dim"] == -1:
+        return edit.call(aten.cat.default, [tokens_first(edit, p) for p in args["tensors"]], -1)
+    if calls(x, aten.expand.default) and static_shape(value(args["self"])) == [1, 1, -1, width]:
+        return edit.call(
+            aten.expand.default, tokens_first(edit, args["self"]), [1, -1, heads, width]
+        )
+    if calls(x, rms_norm):
+        return edit.amend(x, x=tokens_first(edit, args["x"]))
+    raise Decline(f"`{op_name(x)}` works on heads before tokens")
+
+
+def _keep_leading_axis(job: Job, node: Node) -> None:
+    sources = {}
+    for flat in node.all_input_nodes:
+        if isinstance(value(flat), torch.Tensor) and token_axis(value(flat)) is None:
+            continue
+        if not calls(flat, aten.reshape.default) or value(flat).ndim != value(node).ndim:
+            return
+        sources[flat] = flat.all_input_nodes[0]
+        if static_shape(value(sources[flat])) != [1, *static_shape(value(flat))]:
+            return
+    if sources:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda n: sources.get(n, n))
+        result = job.edit.at(node).call(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        job.edit.replace(node, job.edit.reshape(result, static_shape(value(node))))
+        job.report.matches += 1

@@ -1,0 +1,45 @@
+"""How many experts a step reads. With random weights that decides an MoE figure."""
+
+import statistics
+from typing import Any
+
+from torch.fx import Interpreter, Node
+
+from autodeploy.bench.workloads import Timer, Workload
+from autodeploy.custom_ops import rms_norm
+from autodeploy.custom_ops.routing import route
+from autodeploy.graph.nodes import bind, op_name
+from autodeploy.llm import LLM
+
+
+class _Counter(Interpreter):
+    hits: list[int]
+
+    def forward(self, *inputs: Any) -> Any:
+        self.hits = []
+        return self.run(*inputs)
+
+    def run_node(self, node: Node) -> Any:
+        if op_name(node) == "moe":
+            args = bind(node.target, *self.fetch_args_kwargs_from_env(node))
+            x, norm, router, ids = (args[name] for name in ("x", "norm", "router", "ids"))
+            if router is not None:
+                rows = (x if norm is None else rms_norm(x, norm)).flatten(0, -2)
+                ids, _ = route(rows, router._replace(shared=0))
+            self.hits.append(len(ids.unique()))
+        return super().run_node(node)
+
+
+def experts_hit(llm: LLM, timer: Timer, workload: Workload) -> float | None:
+    """The mean over layers, in one untimed step like the workload's. None for a dense model."""
+    if not any(op_name(node) == "moe" for node in llm.graph.graph.nodes):
+        return None
+    runner, counter = llm.engine.runner, _Counter(llm.graph)
+    requests, prompt, new = workload.step
+    usual = runner.module, runner.graphs
+    runner.module, runner.graphs = counter, {}  # type: ignore[assignment]
+    try:
+        timer.seconds([prompt] * requests, [new] * requests)
+    finally:
+        runner.module, runner.graphs = usual
+    return statistics.mean(counter.hits)

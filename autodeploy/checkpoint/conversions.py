@@ -1,0 +1,84 @@
+"""Turning transformers' renamings and conversions of stored tensors into recipes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
+
+from autodeploy.checkpoint.recipes import Concatenated, Recipe, Stacked, Stored, Tensors
+from autodeploy.errors import CheckpointError, UnsupportedModelError
+
+LAST_NUMBER = re.compile(r"\.(\d+)\.(?!.*\.\d+\.)")
+
+
+def converted_recipes(
+    model: PreTrainedModel, state: Mapping[str, Tensor], tensors: Tensors
+) -> dict[str, Recipe]:
+    """A recipe for every stored tensor, under the name that the model would give it."""
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    sources: dict[str, dict[str | None, list[Recipe]]] = defaultdict(lambda: defaultdict(list))
+    for key, tensor in tensors.items():
+        name, pattern = rename_source_key(
+            key, renamings, converters, model.base_model_prefix, state
+        )
+        if name not in state and key in state:
+            name, pattern = key, None
+        sources[name][pattern].append(
+            Stored(key, tuple(tensor.shape), state.get(name, tensor).dtype)
+        )
+
+    converter_of = {pattern: entry for entry in converters for pattern in entry.source_patterns}
+    recipes = {}
+    for name, by_pattern in sources.items():
+        first, *others = (recipe for group in by_pattern.values() for recipe in group)
+        if name in state and None not in by_pattern:
+            recipes[name] = _convert(converter_of[next(iter(by_pattern))], by_pattern, state[name])
+        elif name in state and others:
+            raise CheckpointError(f"the checkpoint has both {first.name} and {others[0].name}")
+        else:
+            recipes[name] = first
+    return recipes
+
+
+def _convert(converter: Any, by_pattern: Mapping[Any, list[Recipe]], wanted: Tensor) -> Recipe:
+    groups = [by_pattern[pattern] for pattern in converter.source_patterns if pattern in by_pattern]
+    example = groups[0][0].name
+    try:
+        for operation in converter.operations:
+            if type(operation) is MergeModulelist and operation.dim == 0:
+                groups = [[_stack(group, len(wanted))] for group in groups]
+            elif type(operation) is Concatenate:
+                parts = (recipe for group in groups for recipe in group)
+                groups = [[Concatenated.of(*parts, dim=operation.dim)]]
+            else:
+                raise UnsupportedModelError(
+                    f"transformers applies {type(operation).__name__} to {example} on loading, "
+                    "which autodeploy does not; load the model with transformers and pass the object"
+                )
+    except ValueError as error:
+        raise CheckpointError(str(error)) from error
+    return groups[0][0]
+
+
+def _stack(group: list[Recipe], count: int) -> Recipe:
+    """Stack tensors, such as experts, by the last number in their names."""
+    by_name = {recipe.name: recipe for recipe in group}
+    names = [LAST_NUMBER.sub(f".{index}.", group[0].name) for index in range(count)]
+    if missing := [name for name in names if name not in by_name]:
+        raise CheckpointError(f"the checkpoint has no tensor {missing[0]}")
+    if spare := by_name.keys() - names:
+        raise CheckpointError(f"the checkpoint's tensor {min(spare)} has no place in the model")
+    return Stacked.of(*map(by_name.__getitem__, names))

@@ -1,0 +1,138 @@
+"""Experts for many tokens: sort (token, expert) pairs by expert, then two grouped GEMMs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.epilogue import epilogue_arguments, expert_epilogue
+from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
+from autodeploy.custom_ops.kernels.segments import find_block
+from autodeploy.custom_ops.moe import Experts
+
+SORT_BLOCK = 2048
+SUM_BLOCK = 1024
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    """A program lists one expert's pairs. It counts the earlier ones itself: no atomics."""
+    expert, offsets = tl.program_id(0), tl.arange(0, BLOCK)
+    release_next(PDL)
+    wait_for_previous(PDL)
+    earlier = tl.zeros([BLOCK], tl.int32)
+    for start in range(0, pair_count, BLOCK):
+        chosen = tl.load(ids + start + offsets, start + offsets < pair_count, other=2**30)
+        earlier += (chosen < expert).to(tl.int32)
+    end = tl.sum(earlier)
+    tl.store(starts + expert, end)
+    for start in range(0, pair_count, BLOCK):
+        chosen = tl.load(ids + start + offsets, start + offsets < pair_count, other=2**30)
+        mine = (chosen == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(mine, 0) - 1, start + offsets, mine == 1)
+        end += tl.sum(mine)
+    if expert == 0:
+        tl.store(starts + tl.num_programs(0), pair_count)
+
+
+@triton.jit
+def grouped_kernel(
+    x, order, starts, weights, weight, bias, out, x_stride,
+    EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """A program multiplies one block of one expert's pairs by a block of that expert's rows."""
+    column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    block = tl.program_id(0) // column_blocks
+    rows = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    wait_for_previous(PDL)
+    expert, offset = find_block(starts, EXPERTS, block, 1, 1, BLOCK_M, BLOCK_EXPERTS)
+    if expert >= EXPERTS:
+        return
+    places = tl.load(starts + expert) + offset + tl.arange(0, BLOCK_M)[:, None]
+    valid = places < tl.load(starts + expert + 1)
+    pairs = tl.load(order + places, valid, other=0).to(tl.int64)
+    expert = expert.to(tl.int64)
+    depth = tl.arange(0, BLOCK_K)
+    inputs = x + pairs // PAIRS_PER_ROW * x_stride + depth[None, :]
+    tiles = weight + expert * ((2 if GATED else 1) * N * K) + (rows * K + depth[:, None])
+    y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for start in range(0, K, BLOCK_K):
+        inside = depth < (BLOCK_K if K % BLOCK_K == 0 else K - start)
+        values = tl.load(inputs + start, valid & inside[None, :], other=0.0)
+        mask = inside[:, None] & ((rows < N) | (N % BLOCK_N == 0))
+        y = tl.dot(values, tl.load(tiles + start, mask, other=0.0), y, input_precision="ieee")
+        if GATED:
+            up_tile = tl.load(tiles + N * K + start, mask, other=0.0)
+            up = tl.dot(values, up_tile, up, input_precision="ieee")
+    release_next(PDL)
+    y = expert_epilogue(y, up, bias, expert, rows, N, ACTIVATION, GATED, LIMIT, ALPHA)
+    if weights is not None:
+        y *= tl.load(weights + pairs, valid)
+    tl.store(out + pairs * N + rows, y, valid & (rows < N))
+
+
+@triton.jit
+def sum_kernel(
+    outputs, residual, out,
+    TOP_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    release_next(PDL)
+    wait_for_previous(PDL)
+    y = tl.zeros([BLOCK], tl.float32)
+    for slot in tl.static_range(TOP_K):
+        y += tl.load(outputs + (token * TOP_K + slot) * N + columns, columns < N).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + token * N + columns, columns < N).to(tl.float32)
+    tl.store(out + token * N + columns, y, columns < N)
+
+
+def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tuple[int, ...]:
+    """Pairs, weight rows and depth of a tile, then warps and pipeline stages."""
+    if element_size > 2:
+        return 16, 32, 32, 4, 2
+    if pairs_per_expert <= 12:
+        return 16, 32 if gated else 64, 128, 4, 4
+    if pairs_per_expert <= 96:
+        return 64, 64 if gated else 128, 64, 4, 3
+    return 128, 64 if gated else 128, 64, 8, 3
+
+
+def expert_gemms(
+    x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, residual: Tensor | None, pdl: bool
+) -> Tensor:
+    (tokens, top_k), (count, size, width) = ids.shape, experts.down.shape
+    pairs = tokens * top_k
+    order, starts = (ids.new_empty(n, dtype=torch.int32) for n in (pairs, count + 1))
+    sort_kernel[(count,)](ids, order, starts, pairs, SORT_BLOCK, num_warps=8, **chained(pdl))
+
+    def multiply(
+        rows: Tensor, weight: Tensor, bias: Tensor | None, shares: Tensor | None, n: int,
+        epilogue: tuple[object, ...],
+    ) -> Tensor:  # fmt: skip
+        product = rows.new_empty(pairs, n)
+        m, columns, depth, warps, stages = grouped_tile(
+            pairs / count, n < weight.shape[1], x.element_size()
+        )
+        most_blocks = min(pairs, blocks(pairs, m) + count - 1)
+        grouped_kernel[(most_blocks * blocks(n, columns),)](
+            rows, order, starts, shares, weight, bias, product, rows.stride(0),
+            count, power_of_two(count), pairs // len(rows), n, rows.shape[1], m, columns, depth,
+            *epilogue, num_warps=warps, num_stages=stages, **chained(pdl),
+        )  # fmt: skip
+        return product
+
+    hidden = multiply(x, experts.up, experts.up_bias, None, width, epilogue_arguments(experts))
+    plain = None, False, None, 1.0
+    outputs = multiply(hidden, experts.down, experts.down_bias, weights, size, plain)
+    out = x.new_empty(x.shape)
+    sum_kernel[(tokens, blocks(size, SUM_BLOCK))](
+        outputs, residual, out, top_k, size, SUM_BLOCK, **chained(pdl)
+    )
+    return out

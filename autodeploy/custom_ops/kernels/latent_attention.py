@@ -1,0 +1,137 @@
+"""Attention over cached latents. All heads share the keys, so heads and tokens are both rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from autodeploy.custom_ops.kernels.chain import chained, prefetch, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
+from autodeploy.custom_ops.kernels.segments import find_block
+from autodeploy.custom_ops.kernels.softmax_tiles import NO_SCORE, fold_tile, split_span, to_scores
+from autodeploy.custom_ops.step import Step
+
+SPLIT_PROGRAMS = 128  # a decode step's sequences are split until about this many programs can run
+MAX_SPLITS = 64
+MERGE_COLUMNS = 128
+
+
+@triton.jit(do_not_specialize=["sequence_count"])
+def latent_kernel(
+    queries, cache, query_starts, lengths, page_starts, pages, out, log_masses, sequence_count,
+    HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    SCALE: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
+    SEQUENCES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A program attends a block of one sequence's (token, head) rows to one span of its keys."""
+    WIDTH: tl.constexpr = RANK + ROTARY
+    block = tl.num_programs(0) - 1 - tl.program_id(0)  # late blocks take longest, so go first
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    release_next(PDL)
+    sequence, offset = find_block(
+        query_starts, sequence_count, block, 1, HEADS, BLOCK_ROWS, SEQUENCES
+    )
+    if sequence >= sequence_count:
+        return
+    token = tl.load(query_starts + sequence)
+    count = (tl.load(query_starts + sequence + 1) - token).to(tl.int32)
+    length = tl.load(lengths + sequence).to(tl.int32)
+    table = pages + tl.load(page_starts + sequence)
+    span, active = split_span(length, splits, BLOCK_KEYS)
+    if split >= active:
+        return
+
+    rows = offset + tl.arange(0, BLOCK_ROWS)[:, None]
+    valid, positions = rows < count * HEADS, length - count + rows // HEADS
+    last = length - count + (offset + BLOCK_ROWS - 1) // HEADS
+    end = tl.minimum(tl.minimum((split + 1) * span, length), last + 1)
+    offsets = tl.arange(0, BLOCK_KEYS)
+    ranks, dims = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_ROTARY)[None, :]
+    if PDL:  # L2 is coherent, so this is harmless even for the entry that is being written
+        ahead = tl.minimum(split * span + offsets, length - 1)
+        first_tile = (tl.load(table + ahead // PAGE) * PAGE + ahead % PAGE) * WIDTH
+        prefetch(
+            cache + first_tile[:, None] + tl.minimum(tl.arange(0, 16) * 64, WIDTH - 1)[None, :]
+        )
+    wait_for_previous(PDL)
+
+    rows = token * HEADS + rows
+    absorbed = tl.load(queries + rows * WIDTH + ranks, valid & (ranks < RANK), other=0.0)
+    turned = tl.load(queries + rows * WIDTH + RANK + dims, valid & (dims < ROTARY), other=0.0)
+    peak = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
+    mass = tl.full([BLOCK_ROWS], 1.0, tl.float32)
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
+    for tile in range(split * span, end, BLOCK_KEYS):
+        at = tile + offsets
+        slots = tl.load(table + at // PAGE, at < end, other=0) * PAGE + at % PAGE
+        entries, written = cache + slots[:, None] * WIDTH, at[:, None] < end
+        latents = tl.load(entries + ranks, written & (ranks < RANK), other=0.0)
+        keys = tl.load(entries + RANK + dims, written & (dims < ROTARY), other=0.0)
+        products = tl.dot(turned, tl.trans(keys), input_precision="ieee")
+        products = tl.dot(absorbed, tl.trans(latents), products, input_precision="ieee")
+        scores = to_scores(products, SCALE, None)
+        peak, mass, acc = fold_tile(scores, latents, at[None, :] <= positions, peak, mass, acc)
+    rows = rows * splits + split
+    tl.store(out + rows * RANK + ranks, acc / mass[:, None], valid & (ranks < RANK))
+    if log_masses is not None:
+        tl.store(log_masses + rows, (peak + tl.log2(mass))[:, None], valid)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    partials, log_masses, lengths, out, splits,
+    HEADS: tl.constexpr, RANK: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Average one row's splits by their masses. In a decode step, token i is sequence i."""
+    row, ranks = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    index = tl.arange(0, BLOCK_SPLITS)[:, None]
+    release_next(PDL)
+    _, active = split_span(tl.load(lengths + row // HEADS).to(tl.int32), splits, BLOCK_KEYS)
+    wait_for_previous(PDL)
+    at = row * splits + index
+    scores = tl.load(log_masses + at, index < active, other=NO_SCORE)
+    values = tl.load(partials + at * RANK + ranks, (index < active) & (ranks < RANK), other=0.0)
+    weights = tl.exp2(scores - tl.max(scores))
+    tl.store(out + row * RANK + ranks, tl.sum(weights * values, 0) / tl.sum(weights), ranks < RANK)
+
+
+def latent_tile(heads: int, prefills: bool, element_size: int) -> tuple[int, int, int, int]:
+    """Rows and keys per tile, warps and pipeline stages."""
+    if element_size > 2:
+        return 16, 16, 4, 1
+    return (64, 32, 8, 2) if prefills or heads > 32 else (max(16, power_of_two(heads)), 32, 8, 2)
+
+
+def latent_attention(
+    queries: Tensor, cache: Tensor, step: Step, rank: int, scale: float, max_batch_size: int,
+    pdl: bool,
+) -> Tensor:  # fmt: skip
+    """The weighted latents [tokens, heads, rank]. The cache already holds this step's tokens."""
+    (tokens, heads, width), shape = queries.shape, step.shape
+    rows, keys, warps, stages = latent_tile(heads, shape.prefills > 0, queries.element_size())
+    if shape.prefills:
+        programs, splits = blocks(tokens * heads, rows) + shape.sequences - 1, 1
+    else:
+        programs = tokens * blocks(heads, rows)
+        splits = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // programs))
+    # Padding tokens that belong to no sequence are never written, and must stay finite.
+    has_padding = shape.prefills and shape.decodes == shape.sequences
+    out = (queries.new_zeros if has_padding else queries.new_empty)(tokens, heads, rank)
+    partials, log_masses = out, None
+    if splits > 1:
+        partials = out.new_empty((tokens, heads, splits, rank), dtype=torch.float32)
+        log_masses = partials.new_empty(tokens, heads, splits)
+    latent_kernel[(programs, splits)](
+        queries, cache, *step.device[1:], partials, log_masses, shape.sequences,
+        heads, rank, width - rank, cache.shape[3], scale,
+        max(16, power_of_two(rank)), max(16, power_of_two(width - rank)),
+        power_of_two(max_batch_size), rows, keys, num_warps=warps, num_stages=stages,
+        **chained(pdl),
+    )  # fmt: skip
+    if splits > 1:
+        merge_kernel[(tokens * heads, blocks(rank, MERGE_COLUMNS))](
+            partials, log_masses, step.device.lengths, out, splits,
+            heads, rank, keys, MAX_SPLITS, MERGE_COLUMNS, **chained(pdl),
+        )  # fmt: skip
+    return out

@@ -1,0 +1,94 @@
+"""Multi-head latent attention (MLA) over a paged cache of latents and rotary keys."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autodeploy.custom_ops.attention import AttentionOptions, attention
+from autodeploy.custom_ops.backends import MLA_BACKENDS
+from autodeploy.custom_ops.registry import Arguments, custom_op
+from autodeploy.custom_ops.rms_norm import Norm, rms_norm
+from autodeploy.custom_ops.rope import Rotation, rope
+from autodeploy.custom_ops.step import Step
+
+
+class LatentSite(NamedTuple):
+    """One call of MLA in a graph."""
+
+    heads: int
+    rank: int  # of the latent
+    rotary: int
+    dtype: torch.dtype
+    options: AttentionOptions  # only its scale is ever set
+
+    def page_shape(self, tokens_per_block: int) -> tuple[int, int, int, int]:
+        """One plane and one head, where ordinary attention has K and V for each KV head."""
+        return 1, 1, tokens_per_block, self.rank + self.rotary
+
+
+def _fake(args: Arguments) -> Tensor:
+    q = args["q"]
+    return q.new_empty(*q.shape[:3], split_expansion(args["expansion"], q, args["key"])[1].shape[1])
+
+
+def _scratch(args: Arguments) -> int:
+    return 2 * args["q"].shape[2] * args["cache"].shape[-1] * args["q"].dtype.itemsize
+
+
+@custom_op(*MLA_BACKENDS, fake=_fake, scratch=_scratch)
+def paged_mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    key: Tensor,
+    expansion: Tensor,
+    cache: Tensor,
+    step: Step,
+    scale: float,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
+) -> Tensor:
+    """Append `latent` [1, tokens, rank] and `key` [1, tokens, 1, rotary] to `cache`, and attend.
+
+    `expansion` [heads * (plain + value), rank] turns a latent into each head's plain key and its
+    value. A head of `q` has `plain` values and then `rotary`. `norm` applies to the latent, and
+    `rotation` to `key` and to the end of `q`. Backends absorb `expansion` into the queries and
+    the output instead of applying it to the cache.
+    """
+    q = write_latents(q, latent, key, cache, step, norm, rotation)
+    heads, rank, plain = q.shape[2], latent.shape[-1], q.shape[3] - key.shape[3]
+    out = q.new_zeros(*q.shape[:3], len(expansion) // heads - plain)
+    for tokens, pages, length in step.sequences():
+        cached = cache[pages].view(1, -1, 1, cache.shape[-1])[:, :length]
+        expanded = F.linear(cached[..., :rank], expansion).view(1, length, heads, -1)
+        keys = torch.cat((expanded[..., :plain], cached[..., rank:].expand(-1, -1, heads, -1)), -1)
+        values = expanded[..., plain:]
+        out[:, tokens] = attention(q[:, tokens], keys, values, AttentionOptions(scale))
+    return out
+
+
+def write_latents(
+    q: Tensor,
+    latent: Tensor,
+    key: Tensor,
+    cache: Tensor,
+    step: Step,
+    norm: Norm | None,
+    rotation: Rotation | None,
+) -> Tensor:
+    """Normalise and rotate, store the latent and the key, and return Q."""
+    latent = latent if norm is None else rms_norm(latent, norm)
+    if rotation is not None:
+        plain = q.shape[3] - key.shape[3]
+        q = torch.cat((q[..., :plain], rope(q[..., plain:], rotation)), -1)
+        key = rope(key, rotation)
+    entries = torch.cat((latent[0], key[0, :, 0]), -1)
+    cache.view(-1, cache.shape[-1])[step.device.cache_slots] = entries
+    return q
+
+
+def split_expansion(expansion: Tensor, q: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of each head's rows: [heads, plain, rank] for keys, [heads, value, rank] for values."""
+    by_head, plain = expansion.view(q.shape[2], -1, expansion.shape[1]), q.shape[3] - key.shape[3]
+    return by_head[:, :plain], by_head[:, plain:]

@@ -1,0 +1,20 @@
+from autodeploy.custom_ops import paged_mla_attention
+from autodeploy.graph.nodes import arguments
+from autodeploy.transforms import Decline, Job, Stage, register_pass
+from autodeploy.transforms.branches import mark_branch, private_ancestors
+
+
+@register_pass(Stage.FUSION)
+def multi_stream_mla_attn(job: Job) -> None:
+    """Compute MLA's latent and rotary key beside its queries.
+
+    paged_mla_attention(q(x), kv(x))  ->  paged_mla_attention(q(x), join(kv(fork(x))))
+    """
+    for site in job.calls_of(paged_mla_attention):
+        args = arguments(site)
+        try:
+            mark_branch(job.edit, site, private_ancestors(site, (args["latent"], args["key"])))
+        except Decline as decline:
+            job.decline(site, str(decline))
+        else:
+            job.report.matches += 1

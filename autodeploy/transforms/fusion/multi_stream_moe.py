@@ -1,0 +1,36 @@
+import torch
+from torch.fx import Node
+
+from autodeploy.custom_ops import moe
+from autodeploy.graph.nodes import calls, is_pointwise, is_view
+from autodeploy.transforms import Decline, Job, Stage, register_pass
+from autodeploy.transforms.branches import mark_branch, private_ancestors
+
+
+@register_pass(Stage.FUSION)
+def multi_stream_moe(job: Job) -> None:
+    """Run shared experts beside the routed ones.
+
+    moe(x) + mlp(x)  ->  moe(x) + join(mlp(fork(x)))
+    """
+    for routed in job.calls_of(moe):
+        try:
+            mark_branch(job.edit, *_shared_experts(routed))
+        except Decline as decline:
+            job.decline(routed, str(decline))
+        else:
+            job.report.matches += 1
+
+
+def _shared_experts(node: Node) -> tuple[Node, list[Node]]:
+    """The first add after the routed experts whose other term has linear layers of its own."""
+    while len(node.users) == 1:
+        (user,) = node.users
+        if calls(user, torch.ops.aten.add.Tensor):
+            branch = private_ancestors(user, set(user.all_input_nodes) - {node})
+            if any(not is_view(n) and not is_pointwise(n) for n in branch):
+                return user, branch
+        elif not (is_view(user) or is_pointwise(user) or calls(user, torch.ops.aten.to.dtype)):
+            break
+        node = user
+    raise Decline("no shared expert is added to the routed experts")

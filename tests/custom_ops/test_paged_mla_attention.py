@@ -1,0 +1,72 @@
+"""Every backend's absorbed MLA against attention over expanded keys and values."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from autodeploy import custom_ops as ops
+from autodeploy.custom_ops.paged_mla_attention import LatentSite
+from tests.custom_ops.steps import PAGE, check_steps, needs_flashinfer
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+
+# Heads, then the sizes of the latent and of a head's plain key, rotary key and value.
+SIZES = {
+    "small": (3, 48, 24, 8, 40),
+    "glm": (20, 512, 192, 64, 256),
+    "deepseek": (128, 512, 128, 64, 128),
+}
+
+
+def check(backend, name, device, dtype, prologue=True, **options):
+    heads, rank, plain, rotary, value = SIZES[name]
+    widths = [heads * (plain + rotary), rank, rotary, rotary, rotary]
+    expansion = (torch.randn(heads * (plain + value), rank, device=device) * rank**-0.5).to(dtype)
+    scale = ops.AttentionOptions(1.5 * (plain + rotary) ** -0.5)
+    norm_weight = (1 + torch.randn(rank, device=device) / 5).to(dtype)
+
+    def split(rows):
+        q, latent, key, cos, sin = rows[None].split(widths, -1)
+        norm = ops.Norm(norm_weight, 0.1, 0.0, torch.float32, rows.dtype)
+        parts = (norm, ops.Rotation(cos / 2, sin / 2, True)) if prologue else (None, None)
+        return q.unflatten(-1, (heads, -1)), latent, key[:, :, None], *parts
+
+    def whole(rows):
+        q, latent, key, norm, rotation = split(rows)
+        if prologue:
+            q = torch.cat((q[..., :plain], ops.rope(q[..., plain:], rotation)), -1)
+            latent, key = ops.rms_norm(latent, norm), ops.rope(key, rotation)
+        k, v = (
+            F.linear(latent, expansion.float()).unflatten(-1, (heads, -1)).split([plain, value], -1)
+        )
+        return ops.attention(q, torch.cat((k, key.expand(-1, -1, heads, -1)), -1), v, scale)
+
+    def paged(module, rows, cache, step):
+        q, latent, key, *parts = split(rows)
+        return module.paged_mla_attention(
+            q, latent, key, expansion, cache, step, scale.scale, *parts
+        )
+
+    site = LatentSite(heads, rank, rotary, dtype, scale)
+    check_steps(backend, site, device, sum(widths), paged, whole, **options)
+
+
+@pytest.mark.parametrize("prologue", [True, False])
+@pytest.mark.parametrize("backend", ["reference", "torch"])
+def test_plain_torch(backend, prologue):
+    check(backend, "small", CPU, torch.float32, prologue)
+
+
+def test_triton(kernel_device, half):
+    check("triton", "small", kernel_device, half)
+
+
+def test_triton_in_float32_on_padded_steps(kernel_device):
+    check("triton", "small", kernel_device, torch.float32, prologue=False, padded=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["glm", "deepseek"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("flashinfer", marks=needs_flashinfer)])
+def test_real_sizes_on_the_highest_pages_of_a_large_pool(backend, name):
+    check(backend, name, GPU, torch.bfloat16, first_page=2**31 // (PAGE * 576))
