@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Interpreter, Node
 
 from autodeploy.bench.workloads import Timer, Workload
-from autodeploy.custom_ops import rms_norm
+from autodeploy.custom_ops.linear import prologue
 from autodeploy.custom_ops.routing import route
 from autodeploy.graph.nodes import bind, op_name
 from autodeploy.llm import LLM
@@ -22,10 +22,10 @@ class _Counter(Interpreter):
     def run_node(self, node: Node) -> Any:
         if op_name(node) == "moe":
             args = bind(node.target, *self.fetch_args_kwargs_from_env(node))
-            x, norm, router, ids = (args[name] for name in ("x", "norm", "router", "ids"))
-            if router is not None:
-                rows = (x if norm is None else rms_norm(x, norm)).flatten(0, -2)
-                ids, _ = route(rows, router._replace(shared=0))
+            ids = args["ids"]
+            if args["router"] is not None:
+                normed, _ = prologue(args["x"], args["addend"], args["norm"])
+                ids, _ = route(normed.flatten(0, -2), args["router"]._replace(shared=0))
             self.hits.append(len(ids.unique()))
         return super().run_node(node)
 

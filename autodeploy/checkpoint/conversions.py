@@ -66,7 +66,7 @@ def _convert(converter: Any, by_pattern: Mapping[Any, list[Recipe]], wanted: Ten
             else:
                 raise UnsupportedModelError(
                     f"transformers applies {type(operation).__name__} to {example} on loading, "
-                    "which autodeploy does not; load the model with transformers and pass the object"
+                    "which autodeploy does not; load the model with transformers and pass that"
                 )
     except ValueError as error:
         raise CheckpointError(str(error)) from error

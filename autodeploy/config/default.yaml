@@ -52,10 +52,10 @@ transforms:
   fold_shared_expert: {}
   fuse_add_rms_norm: {}
   fold_residual: {}
-  gather_logits_before_lm_head: {}
   fold_rope: {}
   fold_qk_norm: {}
   fold_norm: {}
+  gather_logits_before_lm_head: {}
   select_kernels: {}
   schedule_streams: {}
   enable_dependent_launch: {}

@@ -7,22 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autodeploy.custom_ops.expert_linear import Multiply, grouped_by_expert
-from autodeploy.custom_ops.linear import ONEDNN_SUPPORT, epilogue
+from autodeploy.custom_ops.linear import ONEDNN_SUPPORT, epilogue, prologue
 from autodeploy.custom_ops.registry import (
     Arguments,
     Implementation,
+    Operand,
     custom_op,
     triton_implementation,
 )
-from autodeploy.custom_ops.rms_norm import Norm, rms_norm
+from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.routing import Router, route
 
 
 class Experts(NamedTuple):
-    up: Tensor  # [experts, width, hidden]; if gated, the gate's rows and then up's
-    down: Tensor  # [experts, hidden, width]
-    up_bias: Tensor | None
-    down_bias: Tensor | None
+    up: Operand  # [experts, width, hidden]; if gated, the gate's rows and then up's
+    down: Operand  # [experts, hidden, width]
+    up_bias: Operand | None
+    down_bias: Operand | None
     activation: str  # a key of ACTIVATIONS
     gated: bool
     # With a limit, the activation is gate * sigmoid(alpha * gate) * (up + 1) on clamped inputs.
@@ -35,6 +36,11 @@ def choices_per_token(args: Arguments) -> int:
     return args["ids"].shape[-1] if router is None else router.top_k + router.shared
 
 
+def _fake(args: Arguments) -> Tensor | tuple[Tensor, Tensor]:
+    y = args["x"].new_empty(args["x"].shape)
+    return y if args["addend"] is None else (y, y)
+
+
 def _scratch(args: Arguments) -> int:
     _, hidden, width = args["experts"].down.shape
     return choices_per_token(args) * (hidden + width) * args["x"].dtype.itemsize
@@ -43,7 +49,7 @@ def _scratch(args: Arguments) -> int:
 @custom_op(
     triton_implementation("kernels.moe"),
     Implementation("onednn", f"{__package__}.onednn", ONEDNN_SUPPORT),
-    fake=lambda args: args["x"].new_empty(args["x"].shape),
+    fake=_fake,
     syncs=True,
     scratch=_scratch,
 )
@@ -53,14 +59,16 @@ def moe(
     ids: Tensor | None = None,
     weights: Tensor | None = None,
     router: Router | None = None,
+    addend: Tensor | None = None,
     norm: Norm | None = None,
     residual: Tensor | None = None,
-) -> Tensor:
-    """The weighted sum of each token's experts on `norm(x)`, plus `residual`.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The weighted sum of each token's experts on `norm(x + addend)`, plus `residual`.
 
     The choice is either given, as `ids` and `weights` [tokens, top_k], or made by `router`.
+    With `addend`, the sum is returned as a second result, as by `linear`.
     """
-    return mix(F.linear, x, experts, ids, weights, router, norm, residual)
+    return mix(F.linear, x, experts, ids, weights, router, addend, norm, residual)
 
 
 def mix(
@@ -70,10 +78,12 @@ def mix(
     ids: Tensor | None,
     weights: Tensor | None,
     router: Router | None,
+    addend: Tensor | None,
     norm: Norm | None,
     residual: Tensor | None,
-) -> Tensor:
-    rows = (x if norm is None else rms_norm(x, norm)).flatten(0, -2)
+) -> Tensor | tuple[Tensor, Tensor]:
+    normed, total = prologue(x, addend, norm)
+    rows = normed.flatten(0, -2)
     if router is not None:
         ids, weights = route(rows, router)
     assert ids is not None and weights is not None
@@ -85,4 +95,5 @@ def mix(
         hidden = gate * torch.sigmoid(experts.alpha * gate) * (up.clamp(min=-experts.limit) + 1)
     outputs = grouped_by_expert(hidden, ids, experts.down, experts.down_bias, multiply)
     y = (outputs.unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype).view(x.shape)
-    return y if residual is None else y + residual
+    y = y if residual is None else y + residual
+    return y if addend is None else (y, total)

@@ -34,7 +34,8 @@ def moe(
     ids: Tensor | None = None,
     weights: Tensor | None = None,
     router: Router | None = None,
+    addend: Tensor | None = None,
     norm: Norm | None = None,
     residual: Tensor | None = None,
-) -> Tensor:
-    return mix(multiply, x, experts, ids, weights, router, norm, residual)
+) -> Tensor | tuple[Tensor, Tensor]:
+    return mix(multiply, x, experts, ids, weights, router, addend, norm, residual)

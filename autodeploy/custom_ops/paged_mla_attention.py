@@ -34,7 +34,8 @@ def _fake(args: Arguments) -> Tensor:
 
 
 def _scratch(args: Arguments) -> int:
-    return 2 * args["q"].shape[2] * args["cache"].shape[-1] * args["q"].dtype.itemsize
+    """Absorbed queries and outputs, or a long prompt's expanded Q, K and V."""
+    return 3 * args["q"].shape[2] * args["cache"].shape[-1] * args["q"].dtype.itemsize
 
 
 @custom_op(*MLA_BACKENDS, fake=_fake, scratch=_scratch)

@@ -5,11 +5,14 @@ import importlib.util
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A tensor inside a tuple of settings. While passes run, it is that tensor's node in the graph.
+Operand: TypeAlias = Any
 
 # An op's arguments by name. While compiling, the tensors among them are fake.
 Arguments = Mapping[str, Any]

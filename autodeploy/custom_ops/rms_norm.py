@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.registry import custom_op, triton_implementation
+from autodeploy.custom_ops.registry import Operand, custom_op, triton_implementation
 
 
 class Norm(NamedTuple):
     """One RMSNorm, as an argument of `rms_norm` and of the ops that it folds into."""
 
-    weight: Tensor | None
+    weight: Operand | None
     eps: float
     offset: float  # 1.0 for models that scale by `1 + weight`
     rounding: torch.dtype  # of the normalised value before scaling; kernels may keep float32

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.registry import custom_op
+from autodeploy.custom_ops.registry import Operand, custom_op
 
 
 class Rotation(NamedTuple):
     """Each token's rotation. Only the first `rotary` values of a head turn."""
 
-    cos: Tensor  # [1, tokens, rotary]
-    sin: Tensor
+    cos: Operand  # [1, tokens, rotary]
+    sin: Operand
     interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + rotary / 2)
 
 

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autodeploy.custom_ops.registry import Operand
+
 
 class Router(NamedTuple):
-    weight: Tensor  # [experts, hidden]
-    bias: Tensor | None  # added to the logits
-    correction: Tensor | None  # added to the scores, for choosing only
+    weight: Operand  # [experts, hidden]
+    bias: Operand | None  # added to the logits
+    correction: Operand | None  # added to the scores, for choosing only
     top_k: int
     sigmoid: bool  # otherwise the scores are a softmax
     renormalise: float | None  # if set, the chosen scores are divided by their sum plus this

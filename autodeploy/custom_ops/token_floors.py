@@ -3,12 +3,18 @@
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.registry import custom_op
+from autodeploy.custom_ops.registry import HALF_DTYPES, Arguments, custom_op, triton_implementation
 
 ROW_BLOCK = 64  # rows sorted at once
 
 
-@custom_op(fake=lambda args: args["filters"][:, 0])
+def _check_width(args: Arguments) -> str | None:
+    return None if args["logits"].dtype in HALF_DTYPES else "it counts 16-bit values"
+
+
+@custom_op(
+    triton_implementation("kernels.floors", _check_width), fake=lambda args: args["filters"][:, 0]
+)
 def token_floors(logits: Tensor, filters: Tensor) -> Tensor:
     """`filters` is float32 [rows, 4]: temperature, top_k (0 for all), top_p and min_p.
 

@@ -1,4 +1,4 @@
-"""Rewriting the simple in-place ops of a traced graph, which is much faster than functionalizing."""
+"""Rewriting a traced graph's simple in-place ops, which is much faster than functionalizing."""
 
 import operator
 

@@ -18,8 +18,8 @@ SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that a sequence's positions all get 
 
 
 def sampler_bytes(max_batch_size: int, vocab_size: int) -> int:
-    """Two float32 copies of the logits, and a block's sort with its indices and scratch."""
-    return vocab_size * (8 * max_batch_size + 48 * ROW_BLOCK)
+    """Two float32 copies of the logits or a count of each 16-bit value, and a block's sort."""
+    return max(vocab_size, 1 << 15) * (8 * max_batch_size + 48 * ROW_BLOCK)
 
 
 class Scores(NamedTuple):
@@ -43,9 +43,11 @@ class Sampler:
     def __init__(self, out: Tensor, logits_dtype: torch.dtype) -> None:
         """`out` [max_batch_size, 2] keeps each step's picks on the device for the next."""
         self._out, self._device = out, out.device
-        example = {"logits": torch.empty(0, dtype=logits_dtype)}
-        self._pick_tokens = fastest(pick_tokens, Target.of(out.device), example)
-        self._token_floors = fastest(token_floors, Target.of(out.device), example)
+        target = Target.of(out.device)
+        # Adjusted logits are float32, whatever the model's are.
+        examples = {d: {"logits": torch.empty(0, dtype=d)} for d in (logits_dtype, torch.float32)}
+        self._pick_tokens = fastest(pick_tokens, target, examples[logits_dtype])
+        self._token_floors = {d: fastest(token_floors, target, e) for d, e in examples.items()}
 
     def sample(self, logits: Tensor, batch: list[Work]) -> Samples:
         """Pick a token for every sequence. Those in mid-prompt simply ignore theirs."""
@@ -82,7 +84,7 @@ class Sampler:
         filters = upload(table, self._device)
         floors = None
         if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
-            floors = self._token_floors(logits, filters)
+            floors = self._token_floors[logits.dtype](logits, filters)
         return Draw(filters[:, 0], floors, upload(np.array(seeds), self._device))
 
 

@@ -37,7 +37,7 @@ class Scheduler:
         sequence.computed = sequence.published = 0
 
     def schedule(self) -> list[Work]:
-        """The next step's work, with sequences of one token first."""
+        """The next step's work, sorted by token count, which attention backends rely on."""
         self._tokens_left, self._rows_left = self._config.max_num_tokens, MAX_SCORED_ROWS
         self._filling.clear()
         batch, preemptions = [], self.preemptions
@@ -57,7 +57,7 @@ class Scheduler:
             if not self._admit(sequence, found):
                 break
             batch.append(self._take(sequence))
-        batch.sort(key=lambda work: work.end - work.start > 1)
+        batch.sort(key=lambda work: work.end - work.start)
         return batch
 
     def publish(self, batch: list[Work]) -> None:
@@ -125,7 +125,7 @@ class Scheduler:
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
-        """Cached pages before the first token whose logits are needed, and any missing one's hash."""
+        """Cached pages before the first token that needs logits, and any missing page's hash."""
         first_needed = sequence.unscored.start if sequence.unscored else sequence.length - 1
         found: list[int] = []
         for index in range(first_needed // self._page_size):

@@ -53,7 +53,7 @@ class RouterRecogniser:
             )
         if (router := self._known[key]) is None:
             raise Decline("the router is not softmax or sigmoid with top-k, grouped or plain")
-        return router._replace(weight=weight, bias=bias, correction=next(iter(corrections), None))  # type: ignore[arg-type]
+        return router._replace(weight=weight, bias=bias, correction=next(iter(corrections), None))
 
 
 def _uncast(node: Node) -> Node:
@@ -103,7 +103,7 @@ def _candidates(nodes: list[Node], top_k: int, experts: int) -> Iterator[Router]
     for grouping, renormalise in itertools.product(
         groupings, [None, sum(scalars("add", "other"), 0.0)]
     ):
-        yield Router(None, None, None, top_k, sigmoid, renormalise, scale, *grouping)  # type: ignore[arg-type]
+        yield Router(None, None, None, top_k, sigmoid, renormalise, scale, *grouping)
 
 
 def _agreeing(

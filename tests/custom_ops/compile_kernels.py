@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from autodeploy import build_graph
 from autodeploy.custom_ops.backends.triton_backend import Planner
+from autodeploy.custom_ops.kernels.floors import token_floors
 from autodeploy.custom_ops.kernels.sampling import pick_tokens
 from autodeploy.custom_ops.pick_tokens import Draw
 from autodeploy.custom_ops.step import StepShape
@@ -44,10 +45,11 @@ def run_steps(folder, capability):
     for shape in (StepShape(1, 1, 1, 0), StepShape(16, 16, 16, 8), StepShape(2048, 1, 0, 1)):
         inputs, paging = buffer.views(shape)
         step = buffer.stage([], shape, paging)
-        step.plan = Planner(sites, 32, 256, meta)
+        step.plan = Planner(sites, 32, 256, meta).plan(step, captured=True)
         logits = graph(
             inputs.token_ids[None], inputs.positions[None], inputs.logit_rows, step, caches
         )
+    token_floors(logits[0], torch.empty(1, 4, device=meta))
     floats = torch.empty(1, device=meta)
     pick_tokens(logits[0], Draw(floats, floats, floats.long()), buffer.samples)
 

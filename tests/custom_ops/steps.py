@@ -53,7 +53,7 @@ def check_steps(backend, site, device, width, paged, whole, padded=False, first_
 
     done = np.zeros(3, int)
     for counts in STEPS:
-        order = sorted(np.flatnonzero(counts), key=lambda i: counts[i] > 1)
+        order = sorted(np.flatnonzero(counts), key=counts.__getitem__)
         spans = {i: slice(int(done[i]), int(done[i] + counts[i])) for i in order}
         batch = [Work(sequences[i], s.start, s.stop, True, range(0)) for i, s in spans.items()]
         shape = shape_of(batch)

@@ -34,7 +34,7 @@ def test_kernels_compile_and_fit(model, capability):
     assert {kernel["name"] for kernel in kernels} >= {f"{name}_kernel" for name in families}
     for kernel in kernels:
         assert kernel["waits_if_chained"], kernel
-        # Prefill's widest tile spills, and is still the fastest that fits every GPU's shared memory.
+        # Prefill's widest tile spills, yet is the fastest that fits every GPU's shared memory.
         assert capability != 90 or kernel["name"] == "prefill_kernel" or not kernel["spilled"], (
             kernel
         )

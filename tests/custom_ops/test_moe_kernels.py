@@ -35,14 +35,17 @@ def check(x, *args, **kwargs):
         return item.float() if torch.is_tensor(item) and item.is_floating_point() else item
 
     wide_args, wide_kwargs = map_aggregate(((x, *args), kwargs), widen)
-    found = moe.moe(x, *args, **kwargs)
+    found, expected = moe.moe(x, *args, **kwargs), ops.moe(*wide_args, **wide_kwargs)
+    if "addend" in kwargs:
+        torch.testing.assert_close(found[1], expected[1])
+        found, expected = found[0], expected[0]
     assert (found.shape, found.dtype) == (x.shape, x.dtype)
     tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}[x.dtype]
-    assert relative_error(found, ops.moe(*wide_args, **wide_kwargs)) < tolerance
+    assert relative_error(found, expected) < tolerance
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("tokens", "count"), [(1, 5), (2, 24), (9, 6), (50, 5), (170, 4)])
+@pytest.mark.parametrize(("tokens", "count"), [(1, 5), (2, 48), (9, 6), (50, 5), (170, 4)])
 def test_experts(kernel_device, half, kind, tokens, count):
     x, residual = torch.randn(2, 1, tokens, HIDDEN, device=kernel_device).to(half)
     merits = torch.rand(tokens, count, device=kernel_device)
@@ -70,7 +73,12 @@ def test_norm_router_shared_expert_and_residual_in_float32(kernel_device, tokens
     norm = ops.Norm(draw(HIDDEN), 0.1, 0.0, torch.float32, torch.float32)
     experts = make_experts("swiglu", 7, kernel_device, torch.float32)
     check(
-        draw(1, tokens, HIDDEN), experts, router=router, norm=norm, residual=draw(1, tokens, HIDDEN)
+        draw(1, tokens, HIDDEN),
+        experts,
+        router=router,
+        addend=draw(1, tokens, HIDDEN),
+        norm=norm,
+        residual=draw(1, tokens, HIDDEN),
     )
 
 

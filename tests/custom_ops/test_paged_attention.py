@@ -89,6 +89,14 @@ def test_triton_in_float32_on_padded_steps(kernel_device, name):
     check("triton", name, kernel_device, torch.float32, padded=True)
 
 
+@pytest.mark.parametrize("name", ["head_128", "window", "sinks"])
+def test_triton_hands_a_long_prompt_to_sdpa_if_that_can_take_it(
+    kernel_device, half, name, short_is_long
+):
+    check("triton", name, kernel_device, half)
+    assert short_is_long == ([160] if name == "head_128" else [])
+
+
 @pytest.mark.gpu
 @needs_flashinfer
 @pytest.mark.parametrize("name", [n for n, c in CASES.items() if c.head_dim in (64, 128, 256)])

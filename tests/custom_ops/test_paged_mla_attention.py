@@ -61,6 +61,12 @@ def test_triton(kernel_device, half):
     check("triton", "small", kernel_device, half)
 
 
+def test_triton_expands_a_long_prompt(kernel_device, half, short_is_long):
+    for name in ["small"] if kernel_device == CPU else SIZES:
+        check("triton", name, kernel_device, half)
+    assert set(short_is_long) == {160}
+
+
 def test_triton_in_float32_on_padded_steps(kernel_device):
     check("triton", "small", kernel_device, torch.float32, prologue=False, padded=True)
 

@@ -6,6 +6,7 @@ from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens
 from autodeploy.custom_ops.token_floors import token_floors
 
 pytest.importorskip("triton")
+from autodeploy.custom_ops.kernels import floors as counting
 from autodeploy.custom_ops.kernels import sampling
 
 
@@ -61,13 +62,24 @@ FILTERS = [
 ]
 
 
-@pytest.mark.parametrize("floors_of", [token_floors])
-def test_floors_keep_what_transformers_keeps(kernel_device, floors_of):
+def test_floors_keep_what_transformers_keeps():
     logits = torch.randn(len(FILTERS), 5000) * 3
     logits[:, 17] = -torch.inf
-    floors = floors_of(logits.to(kernel_device), torch.tensor(FILTERS, device=kernel_device)).cpu()
+    floors = token_floors(logits, torch.tensor(FILTERS))
     for row, floor, (temperature, top_k, top_p, min_p) in zip(logits, floors, FILTERS, strict=True):
         scores = TopKLogitsWarper(top_k or len(row))(None, row[None] / temperature)
         scores = TopPLogitsWarper(top_p)(None, scores) if top_p < 1 else scores
         scores = MinPLogitsWarper(min_p)(None, scores)
         assert torch.equal((row >= floor) & row.isfinite(), scores[0].isfinite())
+
+
+@pytest.mark.parametrize("shift", [0, -30])
+def test_counting_keeps_what_sorting_keeps(kernel_device, half, shift):
+    filters = torch.tensor([*FILTERS, (0.0, 0, 1.0, 0.0)], device=kernel_device)
+    logits = (torch.randn(len(filters), 5000, device=kernel_device) * 3 + shift).to(half)
+    logits[:, 17] = -torch.inf
+    found, expected = (
+        (logits >= function(logits, filters)[:, None]) & logits.isfinite()
+        for function in (counting.token_floors, token_floors)
+    )
+    assert torch.equal(found, expected)

@@ -43,7 +43,7 @@ MIXING = [
     (lambda x: x / x.shape[1], "uses the number of tokens as a value"),
     (lambda x: x + x.new_full(x.shape, x.shape[1]), "uses the number of tokens as a value"),
     (
-        lambda x: torch.cat((x, x)).view(-1, 192)[:, :96],
+        lambda x: torch.stack((x, x)).view(-1, 96).view(-1, 192)[:, :96],
         "folds tokens into another axis",
     ),
     (lambda x: F.avg_pool1d(x.mT, 3, 1, 1).mT, "not known to treat each token alone"),

@@ -29,7 +29,7 @@ def test_float32_matches_transformers(model_type):
         {"compile_backend": "torch-simple"},
         {"compile_backend": "torch-compile"},
         {"compile_backend": "torch-opt"},
-        {"transforms": {"fold_residual": {"enabled": False}}},
+        {"transforms": {"fuse_add_rms_norm": {"enabled": False}}},
     ],
     ids=str,
 )

@@ -22,8 +22,9 @@ def test_prefill_and_decode_meet_the_yardstick(name, backend):
         config = AutoConfig.from_pretrained(MODELS / name)
         model = sensitive(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
     assert model.dtype == torch.bfloat16
-    with auto_deploy(model, attn_backend=backend, max_num_tokens=1536, **FEW_GRAPHS) as llm:
-        batches = [(120,), (1900,), (5, 33, 200, 700, 1100)]
+    longer = FEW_GRAPHS | {"max_seq_len": 4608}
+    with auto_deploy(model, attn_backend=backend, max_num_tokens=4500, **longer) as llm:
+        batches = [(120,), (4200,), (5, 33, 200, 700, 1100, 3000)]
         prompts = [random_prompts(*b, vocab=30000, seed=len(b) + b[0]) for b in batches]
         assert_within_yardstick(llm, model, prompts)
 

@@ -37,8 +37,8 @@ def assert_within_yardstick(llm, model, batches, new_tokens=12):
             ids = torch.tensor([prompt + result.outputs[0].token_ids[:-1]], device=model.device)
             positions = range(len(prompt) - 1, ids.shape[1])
             ours.append(torch.stack([recorded[tuple(prompt), p] for p in positions]))
-            theirs.append(model(ids, use_cache=False).logits[0, positions.start :])
-            exact.append(exact_model(ids, use_cache=False).logits[0, positions.start :])
+            for rows, reference in ((theirs, model), (exact, exact_model)):
+                rows.append(reference(ids, use_cache=False, logits_to_keep=new_tokens).logits[0])
         ours, theirs, exact = map(torch.stack, (ours, theirs, exact))
         for phase, rows in (("prefill", slice(0, 1)), ("decode", slice(1, None))):
             errors = [relative_error(x[:, rows], exact[:, rows]) for x in (ours, theirs)]

@@ -127,7 +127,7 @@ def flat(prompt_logprobs):
     return [entry.logprob for entries in (prompt_logprobs or [])[1:] for entry in entries.values()]
 
 
-@pytest.mark.parametrize(("chunked", "steps"), [(True, [[10, 6], [4]]), (False, [[10], [10]])])
+@pytest.mark.parametrize(("chunked", "steps"), [(True, [[6, 10], [4]]), (False, [[10], [10]])])
 def test_a_prompt_is_split_only_if_chunked_prefill_is_on(chunked, steps):
     with exported().deploy(enable_chunked_prefill=chunked) as llm:
         seen, run = [], llm.engine.runner.run

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from autodeploy.graph.nodes import is_view, op_name
 from tests.models import Exporter, assert_serves, exported, tiny_model
 from tests.transforms.harness import Rewritten, normalised
 
@@ -95,11 +96,10 @@ def test_add_norm_declines_a_bias():
 
 def test_fold_residual():
     def function(x, y, z, w):
-        total = y + F.linear(x, w)
-        return normalised(total) * total
+        return (y + F.linear(x, w)).sin()
 
     passes = [*ADD_NORM, "fold_residual"]
-    assert Rewritten(passes, function, w=SQUARE).ops == ["linear", "rms_norm", "mul"]
+    assert Rewritten(passes, function, w=SQUARE).ops == ["linear", "sin"]
     broadcast = Rewritten(passes, lambda x, y, z, w: F.linear(x, w) + y[..., :1], w=SQUARE)
     assert broadcast.declined("same shape")
 
@@ -145,12 +145,13 @@ def test_rope_is_not_folded_when_queries_and_keys_turn_differently(monkeypatch):
 def test_matches_on_a_whole_model():
     with exported("qwen3").deploy() as llm:
         matches = {name: entry.matches for name, entry in llm.report.items()}
-        (head,) = llm.graph.graph.output_node().all_input_nodes
+        kernels = [op_name(node) for node in llm.graph.graph.nodes if not is_view(node)]
     expected = {"match_rmsnorm_pattern": 9, "fuse_add_rms_norm": 4, "fold_norm": 5}
     expected |= dict.fromkeys(("fuse_gemms", "fuse_swiglu", "fold_rope", "fold_qk_norm"), 2)
     expected |= {"tabulate_positions": 2, "gather_logits_before_lm_head": 1}
     assert matches.items() >= expected.items()
-    assert head.args[0].target.__name__ == "select_rows"
+    last_layer = ["paged_attention", "select_rows", "linear", "select_rows", "linear", "linear"]
+    assert kernels[-7:] == [*last_layer, "linear"]
 
 
 def test_a_position_table_that_would_be_huge_is_declined():

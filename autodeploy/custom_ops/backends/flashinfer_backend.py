@@ -13,7 +13,7 @@ from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.backends.chunks import split_chunks
 from autodeploy.custom_ops.backends.planner import BasePlanner, Site
 from autodeploy.custom_ops.kernels.heads import head_arguments, write_cache
-from autodeploy.custom_ops.kernels.latent_heads import absorbed_queries, head_products
+from autodeploy.custom_ops.kernels.latent_heads import head_products, write_latents
 from autodeploy.custom_ops.paged_attention import AttentionSite
 from autodeploy.custom_ops.paged_mla_attention import LatentSite, split_expansion
 from autodeploy.custom_ops.rms_norm import Norm
@@ -142,8 +142,9 @@ def paged_mla_attention(
     rotation: Rotation | None = None,
 ) -> Tensor:
     for_keys, for_values = split_expansion(expansion, q, key)
-    queries = absorbed_queries(q, latent, key, for_keys, cache, step, norm, rotation)
+    queries = write_latents(q, latent, key, cache, step, norm, rotation)
     sizes = latent.shape[-1], key.shape[-1]
+    head_products(q[0, ..., : for_keys.shape[1]], for_keys, queries[..., : sizes[0]], pdl=False)
     wrapper = step.plan[LatentSite(q.shape[2], *sizes, q.dtype, AttentionOptions(scale))]
     mixed = wrapper.run(*queries.split(sizes, -1), *cache[:, 0, 0].split(sizes, -1))
     out = q.new_empty(*q.shape[1:3], for_values.shape[1])

@@ -78,13 +78,13 @@ def expert_gemvs(
 ) -> Tensor:
     (tokens, top_k), (_, size, width) = ids.shape, experts.down.shape
     hidden, out = x.new_empty(tokens, top_k * width), x.new_empty(x.shape)
-    tile = gemv_tile(width, size, experts.gated)
+    tile = gemv_tile(size, experts.gated)
     expert_up_kernel[(blocks(width, tile.rows), tokens * top_k)](
         x, ids, weights, experts.up, experts.up_bias, hidden, x.stride(0), *norm_arguments(norm),
         top_k, width, size, tile.rows, tile.columns, *epilogue_arguments(experts),
         num_warps=tile.warps, **chained(pdl),
     )  # fmt: skip
-    tile = gemv_tile(size, top_k * width, False)
+    tile = gemv_tile(top_k * width, False)
     expert_down_kernel[(blocks(size, tile.rows), tokens)](
         hidden, ids, weights, experts.down, experts.down_bias, residual, out,
         top_k, size, width, tile.rows, tile.columns, num_warps=tile.warps, **chained(pdl),

@@ -86,10 +86,10 @@ class Tile(NamedTuple):
     warps: int
 
 
-def gemv_tile(n: int, k: int, gated: bool) -> Tile:
+def gemv_tile(k: int, gated: bool) -> Tile:
     columns = min(power_of_two(k), 16384)
-    rows = max(1, 8192 // (columns * (2 if gated else 1)))
-    return Tile(min(rows, power_of_two(blocks(n, 256))), columns, max(4, columns // 2048))
+    rows = max(1, 4096 // (columns * (2 if gated else 1)))
+    return Tile(rows, columns, max(4, columns // 2048))
 
 
 def gemv(
@@ -107,7 +107,7 @@ def gemv(
     """`linear` into `out` and `total`. It is gated if `weight` has twice as many rows as `out`."""
     n, k = out.shape[-1], x.shape[-1]
     gated = n < len(weight)
-    tile = gemv_tile(n, k, gated)
+    tile = gemv_tile(k, gated)
     gemv_kernel[(blocks(n, tile.rows),)](
         x.contiguous(), addend, total, weight, bias, residual, out, *norm_arguments(norm),
         n, k, activation, gated, tile.rows, tile.columns, num_warps=tile.warps, **chained(pdl),

@@ -100,7 +100,7 @@ def latent_tile(heads: int, prefills: bool, element_size: int) -> tuple[int, int
     """Rows and keys per tile, warps and pipeline stages."""
     if element_size > 2:
         return 16, 16, 4, 1
-    return (64, 32, 8, 2) if prefills or heads > 32 else (max(16, power_of_two(heads)), 32, 8, 2)
+    return (64, 32, 8, 2) if prefills or heads > 32 else (16, 32, 4, 2)
 
 
 def latent_attention(

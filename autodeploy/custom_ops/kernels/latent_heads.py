@@ -75,7 +75,7 @@ def head_products_kernel(
 
 def head_products(x: Tensor, weight: Tensor, out: Tensor, pdl: bool) -> Tensor:
     """`x` [tokens, heads, K] times `weight` [heads, K, N], into `out` [tokens, heads, N]."""
-    tokens, (heads, k, n) = len(x), weight.shape
+    x, tokens, (heads, k, n) = unit_stride(x), len(x), weight.shape
     if tokens > BLOCK_TOKENS:
         torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
         return out
@@ -87,22 +87,21 @@ def head_products(x: Tensor, weight: Tensor, out: Tensor, pdl: bool) -> Tensor:
     return out
 
 
-def absorbed_queries(
+def write_latents(
     q: Tensor,
     latent: Tensor,
     key: Tensor,
-    key_expansion: Tensor,
     cache: Tensor,
     step: Step,
     norm: Norm | None,
     rotation: Rotation | None,
     pdl: bool = False,
 ) -> Tensor:
-    """Write the cache, and return queries [tokens, heads, rank + rotary] for what it holds."""
-    (heads, plain, rank), width = key_expansion.shape, key.shape[-1]
+    """Write the cache. Returns queries [tokens, heads, rank + rotary], only the rotary part set."""
+    heads, rank, width = q.shape[2], latent.shape[-1], key.shape[-1]
+    plain = q.shape[3] - width
     q, latent, key = (unit_stride(x[0].flatten(1)) for x in (q, latent, key))
     queries = q.new_empty(len(q), heads, rank + width)
-    head_products(q.unflatten(1, (heads, -1))[..., :plain], key_expansion, queries[..., :rank], pdl)
     write_latents_kernel[(len(q), 3)](
         q, latent, key, cache, step.device.cache_slots, queries,
         q.stride(0), latent.stride(0), key.stride(0), *norm_arguments(norm),

@@ -6,7 +6,7 @@ from torch import Tensor
 from autodeploy.custom_ops.kernels.activation import gated_activation
 from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
-from autodeploy.custom_ops.kernels.norm import add_rms_norm, rms_norm
+from autodeploy.custom_ops.kernels.norm import prologue
 from autodeploy.custom_ops.kernels.skinny_gemm import skinny_gemm
 from autodeploy.custom_ops.rms_norm import Norm
 
@@ -37,10 +37,7 @@ def linear(
         )
         return out if total is None else (out, total)
 
-    if norm is not None and addend is not None:
-        x, total = add_rms_norm(x, addend, norm, pdl=pdl)
-    elif norm is not None:
-        x = rms_norm(x, norm, pdl)
+    x, total = prologue(x, addend, norm, pdl)
     x = as_rows(x)
     if tokens <= SKINNY_TOKENS and x.dtype != torch.float32:
         out = skinny_gemm(x, weight, x.new_empty(shape), bias, activation, residual, pdl)

@@ -7,7 +7,7 @@ from autodeploy.custom_ops.kernels.expert_gemm import expert_gemms
 from autodeploy.custom_ops.kernels.expert_gemv import expert_gemvs
 from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
-from autodeploy.custom_ops.kernels.norm import rms_norm
+from autodeploy.custom_ops.kernels.norm import prologue
 from autodeploy.custom_ops.kernels.routing import choose_experts
 from autodeploy.custom_ops.moe import Experts
 from autodeploy.custom_ops.rms_norm import Norm
@@ -20,35 +20,42 @@ def moe(
     ids: Tensor | None = None,
     weights: Tensor | None = None,
     router: Router | None = None,
+    addend: Tensor | None = None,
     norm: Norm | None = None,
     residual: Tensor | None = None,
     pdl: bool = False,
-) -> Tensor:
-    rows = as_rows(x)
+) -> Tensor | tuple[Tensor, Tensor]:
     residual = None if residual is None else residual.contiguous()
-    if norm is not None and len(rows) > 1:
-        rows, norm = rms_norm(rows, norm, pdl), None
-    if router is not None:
-        ids, weights = choose_experts(
-            _logits(rows, router.weight, norm, pdl), router, router.bias, pdl
+    # The router's logits stay in float32, since rounding them would flip choices.
+    if router is not None and x.numel() == x.shape[-1]:  # one token: its GEMVs apply the norm
+        addend, total = (
+            (None, None) if addend is None else (addend.contiguous(), x.new_empty(x.shape))
         )
+        logits = x.new_empty((1, len(router.weight)), dtype=torch.float32)
+        gemv(x, router.weight, logits, addend=addend, total=total, norm=norm, pdl=pdl)
+        rows = as_rows(x if total is None else total)
+    else:
+        (rows, total), norm = prologue(x, addend, norm, pdl), None
+        rows = as_rows(rows)
+        if router is not None:
+            logits = _product_in_float32(rows, router.weight)
+    if router is not None:
+        ids, weights = choose_experts(logits, router, router.bias, pdl)
     assert ids is not None and weights is not None
     ids, weights = ids.contiguous(), weights.contiguous()
     if len(rows) == 1 or prefers_gemvs(ids.numel(), len(experts.up)):
-        return expert_gemvs(rows, experts, ids, weights, norm, residual, pdl).view(x.shape)
-    return expert_gemms(rows, experts, ids, weights, residual, pdl).view(x.shape)
+        out = expert_gemvs(rows, experts, ids, weights, norm, residual, pdl).view(x.shape)
+    else:
+        out = expert_gemms(rows, experts, ids, weights, residual, pdl).view(x.shape)
+    return out if total is None else (out, total)
 
 
 def prefers_gemvs(pairs: int, experts: int) -> bool:
     """GEMVs read an expert once for each of its tokens, which is fine while few share one."""
-    return 4 * pairs <= experts
+    return 8 * pairs <= experts
 
 
-def _logits(rows: Tensor, weight: Tensor, norm: Norm | None, pdl: bool) -> Tensor:
-    """In float32, since rounding them would flip choices."""
-    if len(rows) == 1:
-        out = rows.new_empty((1, len(weight)), dtype=torch.float32)
-        return gemv(rows, weight, out, norm=norm, pdl=pdl)
+def _product_in_float32(rows: Tensor, weight: Tensor) -> Tensor:
     if rows.is_cuda and rows.dtype == weight.dtype != torch.float32:
         return torch.mm(rows, weight.T, out_dtype=torch.float32)
     return rows.float() @ weight.float().T

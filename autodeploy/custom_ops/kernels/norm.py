@@ -63,6 +63,17 @@ def add_rms_norm(
     return _launch(x, as_rows(addend), total, norm, pdl), total
 
 
+def prologue(
+    x: Tensor, addend: Tensor | None, norm: Norm | None, pdl: bool
+) -> tuple[Tensor, Tensor | None]:
+    """An op's prologue as a kernel of its own. Returns the op's input, and any sum."""
+    if norm is None:
+        return x, None
+    return (
+        (rms_norm(x, norm, pdl), None) if addend is None else add_rms_norm(x, addend, norm, pdl=pdl)
+    )
+
+
 def _launch(
     x: Tensor, addend: Tensor | None, total: Tensor | None, norm: Norm, pdl: bool
 ) -> Tensor:

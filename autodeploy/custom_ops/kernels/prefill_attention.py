@@ -105,7 +105,7 @@ def prefill_attention(
     pdl: bool,
 ) -> None:
     """Attend in place. `q` is contiguous, and the cache already holds this step's tokens."""
-    _, tokens, heads, _ = q.shape
+    tokens, heads = step.shape.tokens, q.shape[2]
     layout = cache_arguments(heads, cache)
     queries, keys, warps, stages = prefill_tile(tokens, layout["BLOCK_D"], q.element_size())
     prefill_kernel[(heads, blocks(tokens, queries) + step.shape.prefills - 1)](

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from autodeploy.custom_ops.kernels.chain import chained, prefetch, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue
 from autodeploy.custom_ops.kernels.gemv import load_weights
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
@@ -15,9 +15,12 @@ def skinny_kernel(
     x, weight, bias, residual, out, token_count, x_stride,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
-    PREFETCH: tl.constexpr, RELEASE: tl.constexpr, PDL: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """The weight is the left operand, since tensor cores want that side tall."""
+    """The weight is the left operand, since tensor cores want that side tall.
+
+    A short tile would leave most warps idle, so with SLICES each warp takes part of its depth.
+    """
     rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     tokens = tl.arange(0, BLOCK_M)[None, :]
     if SLICES == 1:
@@ -29,22 +32,14 @@ def skinny_kernel(
         across = firsts + tl.arange(0, BLOCK_K // SLICES)[None, None, :]
         down = firsts + tl.arange(0, BLOCK_K // SLICES)[None, :, None]
     up = y
-    release_next(PDL and RELEASE == 0)
-    if PDL and PREFETCH:  # a pipelined loop loads nothing before the wait
-        lines = tl.minimum(tl.arange(0, PREFETCH // 64)[None, :] * 64, K - 1)
-        offsets = tl.minimum(rows, N - 1).to(tl.int64) * K + lines
-        prefetch(weight + offsets)
-        if GATED:
-            prefetch(weight + N * K + offsets)
     wait_for_previous(PDL)
-    release_next(PDL and RELEASE == 1)
     for start in range(0, K, BLOCK_K):
         mask = (tokens < token_count) & (start + down < K)
         values = tl.load(x + tokens * x_stride + start + down, mask, other=0.0)
         y = tl.dot(load_weights(weight, rows, start + across, N, K), values, y)
         if GATED:
             up = tl.dot(load_weights(weight, rows + N, start + across, 2 * N, K), values, up)
-    release_next(PDL and RELEASE == 2)
+    release_next(PDL)  # any earlier, and the next kernel's programs crowd onto the few free SMs
     if SLICES > 1:
         y, up = tl.sum(y, 0), tl.sum(up, 0)
     y = epilogue(y, up, bias, rows, N, ACTIVATION, GATED)
@@ -54,9 +49,12 @@ def skinny_kernel(
     tl.store(out + tokens * N + rows, y, mask)
 
 
-def skinny_tile(tokens: int, n: int, k: int, gated: bool) -> tuple[int, ...]:
-    rows = 64 if n >= 8192 else 32 if n >= 4096 else 16
-    return rows, 128, 1, 512, 2, 4, 3 if gated else 4
+def skinny_tile(tokens: int, n: int, k: int, gated: bool) -> tuple[int, int, int, int]:
+    """Rows, depth and slices of a tile, and pipeline stages."""
+    stages = 3 if gated else 4
+    if n >= 2048 and (gated or n > k):
+        return 64, 128 if tokens <= 16 or not gated else 64, 1, stages
+    return 16, 256, 4, stages
 
 
 def skinny_gemm(
@@ -70,10 +68,10 @@ def skinny_gemm(
 ) -> Tensor:
     (tokens, k), n = x.shape, out.shape[-1]
     gated = n < len(weight)
-    *tile, warps, stages = skinny_tile(tokens, n, k, gated)
+    *tile, stages = skinny_tile(tokens, n, k, gated)
     skinny_kernel[(blocks(n, tile[0]),)](
         x, weight, bias, residual, out, tokens, x.stride(0),
         n, k, activation, gated, max(16, power_of_two(tokens)), *tile,
-        num_warps=warps, num_stages=stages, **chained(pdl),
+        num_stages=stages, **chained(pdl),
     )  # fmt: skip
     return out

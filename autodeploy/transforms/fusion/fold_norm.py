@@ -19,16 +19,17 @@ def fold_norm(job: Job) -> None:
     linear(rms_norm(x))                           ->  linear(x, norm=...)
     y, total = add_rms_norm(x, addend); linear(y)  ->  _, total = linear(x, addend=addend, norm=...)
     """
-    job.rewrite(Call(linear, Call(rms_norm, X, NORM), ..., norm=None), fold)
-    job.rewrite(Call(moe, Call(rms_norm, X, NORM), ..., norm=None), fold)
-    normed = Call(operator.getitem, ADD_NORM, 0)
-    job.rewrite(Call(linear, normed, ..., norm=None, residual=None), fold_with_add)
+    normed_sum = Call(operator.getitem, ADD_NORM, 0)
+    for op in (linear, moe):
+        job.rewrite(Call(op, Call(rms_norm, X, NORM), ..., norm=None), fold)
+        # A residual might depend on the sum, which the fused op itself would produce.
+        job.rewrite(Call(op, normed_sum, ..., norm=None, residual=None), fold_with_add)
 
 
 def fold(edit: Editor, root: Node, x: Node, norm: Norm, addend: Node | None = None) -> Node:
     if any(value(term).dtype != norm.dtype for term in (x, addend or x)):
         raise Decline("the norm changes the dtype")
-    return edit.amend(root, x=x, norm=norm, **{"addend": addend} if addend else {})
+    return edit.amend(root, x=x, addend=addend, norm=norm)
 
 
 def fold_with_add(

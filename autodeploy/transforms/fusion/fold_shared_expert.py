@@ -34,11 +34,11 @@ def fold(
     if experts[2:7] != (None, None, activation, gated, None):
         raise Decline("the routed experts have biases or another activation")
     pairs = (experts.up, up), (experts.down, down)
-    if any(value(many).shape[1:] != value(one).shape for many, one in pairs):  # type: ignore[arg-type]
+    if any(value(many).shape[1:] != value(one).shape for many, one in pairs):
         raise Decline("the shared expert has another size than the routed ones")
-    joined = (
-        edit.weight(Concatenated.of(many.meta["recipe"], Stacked.of(one.meta["recipe"])))  # type: ignore[attr-defined]
+    ups, downs = (
+        edit.weight(Concatenated.of(many.meta["recipe"], Stacked.of(one.meta["recipe"])))
         for many, one in pairs
     )
     router = router._replace(shared=router.shared + 1)
-    return edit.amend(routed, experts=Experts(*joined, *experts[2:]), router=router)  # type: ignore[arg-type]
+    return edit.amend(routed, experts=experts._replace(up=ups, down=downs), router=router)

@@ -54,7 +54,7 @@ def from_arithmetic(
         raise Decline(f"the weight's offset is added in {value(shifted).dtype}, not float32")
     if weight is not None and value(weight).shape != value(x).shape[-1:]:
         raise Decline("the weight does not have one value for each column")
-    return edit.call(rms_norm, x, Norm(weight, eps, float(offset), rounding, value(root).dtype))  # type: ignore[arg-type]
+    return edit.call(rms_norm, x, Norm(weight, eps, float(offset), rounding, value(root).dtype))
 
 
 def from_aten(edit: Editor, root: Node) -> Node:
