@@ -6,7 +6,7 @@ from typing import Literal
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Logprob:
     """A token's log-probability under the model, before temperature, penalties and filters."""
 

@@ -15,17 +15,20 @@ from autodeploy.progress import progress
 from autodeploy.sampling_params import SamplingParams
 
 
-def run_benchmark(llm: LLM, names: Iterable[str]) -> dict[str, Any]:
-    """Time the workloads, then close `llm` to make room for measuring the bandwidth."""
-
+def timer_for(llm: LLM) -> Timer:
     def generate(prompts: list[list[int]], new_tokens: list[int]) -> object:
         plain = SamplingParams(temperature=0, repetition_penalty=1, min_tokens=0, ignore_eos=True)
         params = {n: plain.model_copy(update={"max_tokens": n}) for n in set(new_tokens)}
         return llm.generate(prompts, [params[n] for n in new_tokens])
 
-    generate([[0]], [1])
+    return Timer(generate, llm.vocab_size)
+
+
+def run_benchmark(llm: LLM, names: Iterable[str]) -> dict[str, Any]:
+    """Time the workloads, then close `llm` to make room for measuring the bandwidth."""
+    llm.generate([0], SamplingParams(max_tokens=1, temperature=0))
     start_seconds = time.time() - psutil.Process().create_time()
-    timer, figures = Timer(generate, llm.vocab_size), {}
+    timer, figures = timer_for(llm), {}
     for name in names:
         fits = WORKLOADS[name].context <= min(llm.max_seq_len, llm.memory.tokens)
         with progress(f"Timing {WORKLOADS[name].title}"):

@@ -28,6 +28,9 @@ class Timer:
         runs = [self.seconds([prompt] * batch, [new] * batch) for _ in range(4)]
         return statistics.median(runs[1:]) * 1e3
 
+    def step_ms(self, batch: int, prompt: int, steps: int) -> float:
+        return (self.median_ms(batch, prompt, steps + 1) - self.median_ms(batch, prompt, 1)) / steps
+
 
 class Workload(NamedTuple):
     title: str
@@ -40,8 +43,7 @@ class Workload(NamedTuple):
 
 def _decode(batch: int, prompt: int) -> Workload:
     def step_ms(timer: Timer) -> float:
-        whole = timer.median_ms(batch, prompt, DECODE_STEPS + 1)
-        return (whole - timer.median_ms(batch, prompt, 1)) / DECODE_STEPS
+        return timer.step_ms(batch, prompt, DECODE_STEPS)
 
     context = prompt + DECODE_STEPS + 1
     return Workload(f"decode, batch {batch}", "ms", context, (batch, prompt, 4), step_ms, float)

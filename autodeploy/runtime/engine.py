@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from autodeploy.errors import AutoDeployError, RequestError
@@ -143,9 +144,7 @@ class Engine:
                 continue  # it ended while this step was in flight
             if scored and samples.prompt_scores is not None:
                 completion.add_prompt_scores(samples.prompt_scores, scored)
-                finite &= (
-                    not samples.prompt_scores.logprobs[scored.start : scored.stop].isnan().any()
-                )
+                finite &= not np.isnan(samples.prompt_scores.logprobs[scored]).any()
             if not finite:
                 self._fail([work.sequence], RequestError(NON_FINITE))
             elif work.samples:

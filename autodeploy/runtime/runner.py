@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
@@ -11,9 +12,10 @@ from autodeploy.custom_ops.backends.planner import BasePlanner
 from autodeploy.custom_ops.step import Paging, Step, StepShape
 from autodeploy.progress import progress
 from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
-from autodeploy.runtime.sequence import Work
+from autodeploy.runtime.sequence import Sampling, Sequence, Work
 from autodeploy.runtime.step_buffer import Inputs, StepBuffer, shape_of
 
+MEDIUM_PROMPT = 2048  # too long for a graph, yet it uses other kernels than the longest
 GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
 
 
@@ -59,6 +61,7 @@ class Runner:
         largest = largest_shape(config)
         max_pages = largest.sequences * min(pages, -(-max_seq_len // size))
         self.buffer = StepBuffer(largest, max_pages, pages, size, device)
+        self._longest_prompt = min(config.max_num_tokens, max_seq_len, pages * size)
         self.graphs: dict[StepShape, Captured] = {}
         # torch hands out streams in turn from a small pool for each priority. Taking few, and
         # these two from different pools, keeps one model's work out of another's capture.
@@ -81,19 +84,25 @@ class Runner:
         return self._forward(inputs, self._prepare(batch, shape, paging, captured=False))
 
     def warm_up(self) -> Tensor:
-        """Compile the kernels and capture the graphs, on steps that are all padding."""
+        """Compile the kernels and capture the graphs, on steps that touch only the scratch page."""
         shapes = graph_shapes(self._config) if self.module.meta["cuda_graphs"] else []
         shapes = [shape for shape in shapes if self._planner.can_capture(shape)]
         pool = torch.cuda.graph_pool_handle()
-        with progress("Compiling kernels", len(shapes) + 1) as advance:
-            logits = self.run_eagerly([], StepShape(self._config.max_num_tokens, 1, 1, 1))
-            advance(1)
+        with progress("Compiling kernels", len(shapes) + 2) as advance:
+            for length in (min(self._longest_prompt, MEDIUM_PROMPT), self._longest_prompt):
+                logits = self.run_eagerly(batch := self._scratch_prompt(length), shape_of(batch))
+                advance(1)
             graphs = {}
             for shape in sorted(shapes, reverse=True):  # smaller graphs reuse the larger's memory
                 graphs[shape] = self._capture(shape, pool)
                 advance(1)
         self.graphs = {shape: graphs[shape] for shape in shapes}
         return logits
+
+    def _scratch_prompt(self, length: int) -> list[Work]:
+        sequence = Sequence(np.zeros(length), length + 1, Sampling())
+        sequence.pages.extend([len(self.caches[0]) - 1] * length)
+        return [Work(sequence, 0, length, True, range(0))]
 
     def _capture(self, shape: StepShape, pool: "torch.cuda._POOL_HANDLE") -> Captured:
         inputs, paging = self.buffer.views(shape)

@@ -25,9 +25,9 @@ def sampler_bytes(max_batch_size: int, vocab_size: int) -> int:
 class Scores(NamedTuple):
     """Logprobs of the raw distribution for some rows. Column 0 is the row's own token."""
 
-    tokens: Tensor  # [rows, 1 + k]
-    logprobs: Tensor  # [rows, 1 + k]
-    ranks: Tensor  # [rows] of the row's own token
+    tokens: np.ndarray  # [rows, 1 + k]
+    logprobs: np.ndarray  # [rows, 1 + k]
+    ranks: np.ndarray  # [rows] of the row's own token
 
 
 class Samples(NamedTuple):
@@ -95,4 +95,4 @@ def _score(logits: Tensor, tokens: Tensor, size: int) -> Scores:
         ids = torch.cat((own, logprobs.topk(min(size, logits.shape[1])).indices), 1)
         values = logprobs.gather(1, ids)
         blocks.append((ids, values, (logprobs > values[:, :1]).sum(1) + 1))
-    return Scores(*(download(torch.cat(parts)) for parts in zip(*blocks, strict=True)))
+    return Scores(*(download(torch.cat(parts)).numpy() for parts in zip(*blocks, strict=True)))

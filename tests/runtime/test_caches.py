@@ -15,6 +15,15 @@ from tests.models import (
 )
 
 
+def test_warming_up_writes_only_the_scratch_page(monkeypatch):
+    monkeypatch.setattr("torch.cuda.graph_pool_handle", lambda: None)
+    with exported().deploy(kv_cache_config={"max_tokens": 12}) as llm:
+        (cache, _) = llm.engine.runner.caches
+        cache.fill_(torch.nan)
+        assert llm.engine.runner.warm_up().shape == (1, llm.vocab_size)
+        assert cache[:-1].isnan().all() and cache[-1].isfinite().all()
+
+
 def test_unused_cache_slots_may_hold_nan():
     with exported("gemma2").deploy() as llm:
         for cache in llm.engine.runner.caches:

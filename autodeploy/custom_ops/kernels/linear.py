@@ -7,10 +7,8 @@ from autodeploy.custom_ops.kernels.activation import gated_activation
 from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
 from autodeploy.custom_ops.kernels.norm import prologue
-from autodeploy.custom_ops.kernels.skinny_gemm import skinny_gemm
+from autodeploy.custom_ops.kernels.skinny_gemm import SKINNY_TOKENS, skinny_gemm
 from autodeploy.custom_ops.rms_norm import Norm
-
-SKINNY_TOKENS = 16
 
 
 def linear(

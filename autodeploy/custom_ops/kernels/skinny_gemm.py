@@ -7,7 +7,9 @@ from torch import Tensor
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue
 from autodeploy.custom_ops.kernels.gemv import load_weights
-from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
+from autodeploy.custom_ops.kernels.layout import blocks
+
+SKINNY_TOKENS = 16  # with more, cuBLAS is as fast or faster
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -49,11 +51,11 @@ def skinny_kernel(
     tl.store(out + tokens * N + rows, y, mask)
 
 
-def skinny_tile(tokens: int, n: int, k: int, gated: bool) -> tuple[int, int, int, int]:
+def skinny_tile(n: int, k: int, gated: bool) -> tuple[int, int, int, int]:
     """Rows, depth and slices of a tile, and pipeline stages."""
     stages = 3 if gated else 4
     if n >= 2048 and (gated or n > k):
-        return 64, 128 if tokens <= 16 or not gated else 64, 1, stages
+        return 64, 128, 1, stages
     return 16, 256, 4, stages
 
 
@@ -68,10 +70,10 @@ def skinny_gemm(
 ) -> Tensor:
     (tokens, k), n = x.shape, out.shape[-1]
     gated = n < len(weight)
-    *tile, stages = skinny_tile(tokens, n, k, gated)
+    *tile, stages = skinny_tile(n, k, gated)
     skinny_kernel[(blocks(n, tile[0]),)](
         x, weight, bias, residual, out, tokens, x.stride(0),
-        n, k, activation, gated, max(16, power_of_two(tokens)), *tile,
+        n, k, activation, gated, SKINNY_TOKENS, *tile,
         num_stages=stages, **chained(pdl),
     )  # fmt: skip
     return out
