@@ -85,13 +85,22 @@ def tiny_model(model_type="llama", **changes):
     return sensitive(AutoModelForCausalLM.from_config(config, **plain))
 
 
+def taking_every_expert(model_type):
+    counts = ("num_experts", "num_local_experts", "n_routed_experts")
+    (experts,) = (n for name, n in PARTICULARS[model_type].items() if name in counts)
+    groups = {"n_group": 1, "topk_group": 1} if model_type in LATENT_FAMILIES else {}
+    return tiny_model(model_type, num_experts_per_tok=experts, **groups)
+
+
 def sensitive(model):
     """Redraw the weights: with the default ones, a dropped feature barely moves the logits."""
     generator = torch.Generator(model.device).manual_seed(0)
     biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
     for weight in (*model.eval().requires_grad_(False).parameters(), *biases):
         noise = torch.randn(weight.shape, generator=generator, device=model.device)
-        weight.copy_(noise * weight.shape[-1] ** -0.5 if weight.ndim > 1 else weight + 0.3 * noise)
+        weight.copy_(
+            noise * max(1, weight.shape[-1]) ** -0.5 if weight.ndim > 1 else weight + 0.3 * noise
+        )
     return model
 
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from autodeploy import CheckpointError, auto_deploy, build_graph
+from autodeploy.custom_ops import expert_linear
 from autodeploy.graph.nodes import op_name
 from tests.models import (
     LATENT_FAMILIES,
@@ -20,8 +21,10 @@ from tests.models import (
     exported,
     greedy,
     random_prompts,
+    taking_every_expert,
     tiny_model,
 )
+from tests.yardstick import assert_within_yardstick
 
 GLM = Path(__file__).parents[1] / "benchmarks" / "models" / "glm-4.7-flash"
 
@@ -48,6 +51,76 @@ def test_latent_attention_reuses_prefixes(model_type):
         (result,) = llm.generate(random_prompts(30), greedy(logprobs=5))
     assert result.num_cached_tokens == 20
     assert_matches(exported(model_type).model, result)
+
+
+@pytest.mark.parametrize("model_type", MOE_FAMILIES)
+def test_bfloat16_meets_the_yardstick_where_no_choice_can_flip(model_type):
+    model = taking_every_expert(model_type).bfloat16()
+    with auto_deploy(model, device="cpu", dtype="bfloat16", **SMALL) as llm:
+        assert_within_yardstick(llm, model, [random_prompts(1, 7, 20, 33, 50, seed=1)])
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe_lite"])
+def test_a_routers_correction_stays_in_float32(model_type, tmp_path):
+    model = tiny_model(model_type)
+    model.save_pretrained(tmp_path)
+    with auto_deploy(tmp_path, device="cpu", dtype="bfloat16", **SMALL) as llm:
+        (kept,) = (weight for name, weight in llm.graph.named_buffers() if "correction" in name)
+    torch.testing.assert_close(kept, model.model.layers[1].mlp.gate.e_score_correction_bias)
+
+
+def test_only_the_multi_token_prediction_layers_are_ignored(tmp_path):
+    model, path = (
+        tiny_model("deepseek_v3", num_nextn_predict_layers=1),
+        tmp_path / "model.safetensors",
+    )
+    model.save_pretrained(tmp_path)
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    save_file(tensors | {"model.layers.2.eh_proj.weight": torch.ones(1)}, path)
+    with auto_deploy(tmp_path, device="cpu", **SMALL) as llm:
+        assert_serves(llm, model)
+    save_file(tensors | {"model.layers.3.eh_proj.weight": torch.ones(1)}, path)
+    with pytest.raises(CheckpointError, match=r"layers\.3\.eh_proj\.weight has no place"):
+        auto_deploy(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("deepseek_v3", {"n_shared_experts": 0}),
+        ("qwen2_moe", {"shared_expert_intermediate_size": 0}),
+    ],
+)
+def test_a_shared_expert_of_no_width(model_type, changes):
+    model = tiny_model(model_type, **changes)
+    with Exporter(model).deploy() as llm:
+        assert_serves(llm, model)
+
+
+def test_a_shared_expert_is_not_folded_behind_experts_that_the_router_lacks():
+    model = tiny_model("glm4_moe_lite")
+    gate = model.model.layers[1].mlp.gate
+    gate.weight, gate.num_experts = torch.nn.Parameter(gate.weight[:8], False), 8
+    gate.e_score_correction_bias = gate.e_score_correction_bias[:8]
+    with Exporter(model).deploy() as llm:
+        assert_serves(llm, model)
+        assert "one output for each" in llm.report["fold_shared_expert"].declined[0].reason
+
+
+def test_latent_attention_that_is_not_recognised_says_so():
+    with exported("deepseek_v3").deploy(
+        transforms={"match_rope_pattern": {"enabled": False}}
+    ) as llm:
+        declined = llm.report["insert_cached_mla_attention"].declined
+    assert ["share an expansion" in site.reason for site in declined] == [True, True]
+
+
+@pytest.mark.parametrize("model_type", ["glm4_moe_lite", "qwen3_moe"])
+def test_in_place_routers_and_keys_need_no_slow_functionalization(model_type, monkeypatch):
+    monkeypatch.delattr("torch.export.ExportedProgram.run_decompositions")
+    assert Exporter(tiny_model(model_type), torch.bfloat16).exported.graph.graph.find_nodes(
+        op="call_function", target=expert_linear
+    )
 
 
 def test_the_graph_does_not_grow_with_the_number_of_experts():

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from autodeploy import CheckpointError, SamplingParams, auto_deploy
 from autodeploy.checkpoint.files import locate
-from tests.gpu.yardstick import MODEST, assert_within_yardstick
 from tests.models import assert_matches
+from tests.yardstick import MODEST, assert_within_yardstick
 
 pytestmark = pytest.mark.hub
 

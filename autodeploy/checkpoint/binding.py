@@ -1,5 +1,6 @@
 """Giving each of a model's tensors a recipe, and checking the checkpoint against the model."""
 
+import math
 import re
 
 import torch
@@ -90,7 +91,9 @@ def _is_beside_the_point(model: PreTrainedModel, name: str, allow_extra_layers: 
     if name in dict(model.named_buffers()):  # the model computes it
         return True
     layer = re.match(r"(.*?)\.(\d+)\.", name)
-    if layer is None or not allow_extra_layers:
+    layers = layer and dict(model.named_modules()).get(layer[1])
+    if layer is None or not isinstance(layers, nn.ModuleList):
         return False
-    layers = dict(model.named_modules()).get(layer[1])
-    return isinstance(layers, nn.ModuleList) and int(layer[2]) >= len(layers)
+    # Multi-token-prediction layers are stored after the last real one.
+    predicting = getattr(model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
+    return 0 <= int(layer[2]) - len(layers) < (math.inf if allow_extra_layers else predicting)

@@ -180,8 +180,9 @@ class Deinterleaved(Rearranged):
     """With the even entries of the second dimension before the odd ones."""
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
-        pairs = self.source.materialize(tensors, out.device).unflatten(1, (-1, 2))
-        out.unflatten(1, (2, -1)).copy_(pairs.transpose(1, 2))
+        self.source.fill(out, tensors)
+        for entry in out:  # one at a time, so the temporary copy is small
+            entry.copy_(torch.cat((entry[::2], entry[1::2])))
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ def choose_experts(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each token's experts and their float32 weights, both [tokens, top_k + shared]."""
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
     merits = scores if router.correction is None else scores + router.correction
+    if router.correction is None and router.top_groups == router.groups:
+        merits = logits  # the same order, without the ties of scores that saturate
     if router.top_groups < router.groups:
         grouped = merits.unflatten(-1, (router.groups, -1))
         best = grouped.topk(router.group_by_best).values.sum(-1).topk(router.top_groups).indices

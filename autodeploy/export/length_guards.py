@@ -31,10 +31,11 @@ class LengthGuards(list[Any]):
         super().append(guard)
         lengths = {*range(2, 10), self._max_tokens, *guard.expr.atoms(sympy.Integer)}
         results = (guard.expr.subs(self._symbol, n) for n in lengths if 2 <= n <= self._max_tokens)
-        if self.refusal is None and sympy.false in results:
+        unprovable = "Min(" in str(guard.expr)  # torch cannot show these even when they hold
+        if self.refusal is None and (unprovable or sympy.false in results):
             assumed = str(guard.expr).replace(str(self._symbol), "tokens")
             self.refusal = refuse(
                 blame(self._model, reversed(list(traceback.walk_stack(None)))),
                 f"the model loops or branches on the number of tokens (tracing assumed {assumed}), "
-                "as recurrent layers and hand-written attention do",
+                "so one graph cannot serve every length",
             )

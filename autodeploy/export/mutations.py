@@ -1,76 +1,93 @@
-"""Rewriting a traced graph's simple in-place ops, which is much faster than functionalizing."""
+"""Removing the in-place ops of a traced graph."""
 
 import operator
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Graph, Node
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from autodeploy.graph.nodes import arguments, calls, op_name, value
 
 aten = torch.ops.aten
 
 
-def undo_mutations(graph: Graph) -> bool:
+def make_functional(program: ExportedProgram) -> ExportedProgram:
     """Rewrite writes to a tensor, or a slice of one, that no other view can observe.
 
-    Returns whether the graph is now functional. It is valid either way.
+    Anything harder goes to torch's functionalization, which takes longer than exporting.
     """
-    for node in list(graph.nodes):
-        if isinstance(node.target, HigherOrderOperator):
-            return False
-        if (
-            isinstance(node.target, OpOverload)
-            and node.target._schema.is_mutable
-            and not _undo(node)
-        ):
-            return False
-    return True
+    graph = program.graph
+    nested = any(isinstance(node.target, HigherOrderOperator) for node in graph.nodes)
+    writes = [
+        n for n in graph.nodes if isinstance(n.target, OpOverload) and n.target._schema.is_mutable
+    ]
+    views = {node for node in graph.nodes if _shares_memory(node)} if writes else set()
+    if not nested and all(_Write(node, views).undo() for node in writes):
+        return program
+    # Functionalization trusts schemas, so views that theirs do not declare are decomposed.
+    table = torch.export.default_decompositions()
+    hidden = {n.target for n in views if not getattr(n.target, "is_view", True)}
+    return program.run_decompositions({op: table[op] for op in hidden if op in table})
 
 
-def _undo(node: Node) -> bool:
-    assert isinstance(node.target, OpOverload)
-    packet = getattr(aten, op_name(node).removesuffix("_"), None)
-    functional = getattr(packet, node.target._overloadname or "default", node.target)
-    if functional is node.target or any(_is_wider(x, node) for x in node.all_input_nodes):
-        return False
-    written = node.all_input_nodes[0]
-    if _is_unobserved(written, node, node):
+class _Write:
+    def __init__(self, node: Node, views: set[Node]) -> None:
+        """`views` holds the nodes whose result is part of their first input."""
+        self._node, self._views = node, views
+
+    def undo(self) -> bool:
+        node, written = self._node, self._node.all_input_nodes[0]
+        packet = getattr(aten, op_name(node).removesuffix("_"), None)
+        functional = getattr(packet, getattr(node.target, "_overloadname", ""), node.target)
+        if functional is node.target or any(_is_wider(x, node) for x in node.all_input_nodes):
+            return False
+        if not (self._is_unobserved(written, node) or self._scatter_into_base(written)):
+            return False
         node.target = functional
+        self._views.discard(node)
         return True
 
-    if not calls(written, aten.slice.Tensor) or _readers(node) or _readers(written) != [node]:
-        return False
-    base, *bounds = arguments(written).values()
-    later = [user for user in base.users if user > node]
-    if not _is_unobserved(base, written, node, *later):
-        return False
-    node.target = functional
-    with node.graph.inserting_after(node):
-        updated = node.graph.call_function(aten.slice_scatter.default, (base, node, *bounds))
-    updated.meta = node.meta | {"val": value(base)}
-    for user in later:
-        user.replace_input_with(base, updated)
-    return True
+    def _scatter_into_base(self, written: Node) -> bool:
+        """Give later readers of a sliced tensor a copy of it with the slice replaced."""
+        node = self._node
+        if not calls(written, aten.slice.Tensor) or _readers(node) or _readers(written) != [node]:
+            return False
+        base, *bounds = arguments(written).values()
+        later = [user for user in base.users if user > node]
+        if not self._is_unobserved(base, written, *later):
+            return False
+        with node.graph.inserting_after(node):
+            updated = node.graph.call_function(aten.slice_scatter.default, (base, node, *bounds))
+        updated.meta = node.meta | {"val": value(base)}
+        for user in later:
+            user.replace_input_with(base, updated)
+        return True
+
+    def _is_unobserved(self, tensor: Node, *exempt: Node) -> bool:
+        """Whether nothing but `exempt` reads `tensor`'s memory after the write."""
+        others = [user for user in _readers(tensor) if user not in exempt]
+        if tensor.op != "call_function" or not all(map(self._ends_earlier, others)):
+            return False
+        return tensor not in self._views or self._is_unobserved(tensor.all_input_nodes[0], tensor)
+
+    def _ends_earlier(self, reader: Node) -> bool:
+        further = _readers(reader) if reader in self._views else []
+        return reader < self._node and all(map(self._ends_earlier, further))
 
 
-def _is_unobserved(tensor: Node, path: Node, write: Node, *rewired: Node) -> bool:
-    """Whether nothing reads `tensor`'s memory after `write`, except through `path` or `rewired`."""
-    others = [user for user in _readers(tensor) if user is not path and user not in rewired]
-    if tensor.op != "call_function" or not all(_ends_before(user, write) for user in others):
-        return False
-    return not _aliases(tensor) or _is_unobserved(tensor.all_input_nodes[0], tensor, write)
+def _shares_memory(node: Node) -> bool:
+    """Schemas miss some views, such as an `einsum` that only permutes. Fake tensors do not."""
 
+    def storages(n: Node) -> set[StorageWeakRef]:
+        tensors = (x for x in tree_leaves(n.meta.get("val")) if isinstance(x, torch.Tensor))
+        return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
 
-def _ends_before(node: Node, write: Node) -> bool:
-    views = _readers(node) if _aliases(node) else []
-    return node < write and all(_ends_before(user, write) for user in views)
-
-
-def _aliases(node: Node) -> bool:
-    if calls(node, operator.getitem):
-        return _aliases(node.all_input_nodes[0])
-    return getattr(node.target, "is_view", False) or op_name(node) in ("dropout", "type_as")
+    if calls(node, operator.getitem):  # one of several results is its own, unless they are views
+        return _shares_memory(node.all_input_nodes[0])
+    return any(storages(source) & storages(node) for source in node.all_input_nodes[:1])
 
 
 def _readers(node: Node) -> list[Node]:

@@ -39,7 +39,7 @@ TOKEN_WISE = CASTS | COPIES | FILLS | {
     "full_like", "copy", "where", "masked_fill", "rsub", "floor_divide", "__and__", "__or__",
     "multiply", "gelu", "silu", "relu", "softplus", "polar", "view_as_real", "view_as_complex",
     "embedding", "linear", "addmm", "mm", "bmm", "matmul", "einsum", "outer",
-    "one_hot", "layer_norm", "rms_norm",
+    "fill", "zero", "one_hot", "layer_norm", "rms_norm",
 }  # fmt: skip
 
 # Token-wise unless `dim` names the token axis.

@@ -28,8 +28,6 @@ def blame(model: nn.Module, frames: Iterable[tuple[FrameType, int]]) -> Origin:
 
 
 def refuse_failure(model: nn.Module, error: Exception) -> UnsupportedModelError:
-    if isinstance(error, UnsupportedModelError):
-        return error
     detail = " ".join(str(error).strip().splitlines()[:2])[:400]
     if "DataDependent" in type(error).__name__:
         detail = "its control flow or shapes depend on the values of tensors"

@@ -70,11 +70,11 @@ def _make_state_fake(model: PreTrainedModel, dtype: torch.dtype) -> None:
     with FakeTensorMode():
         for name, tensor in state.items():
             wanted = tensor.dtype
-            if name in parameters and tensor.is_floating_point():
+            if tensor.is_floating_point():
                 matches = (
                     to for key, to in kept.items() if re.search(key.replace("*", ".*"), name)
                 )
-                wanted = next(matches, dtype)
+                wanted = next(matches, dtype if name in parameters else wanted)
             fake = torch.empty(tensor.shape, dtype=wanted)
             _put(model, name, nn.Parameter(fake, False) if name in parameters else fake)
 

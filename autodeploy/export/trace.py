@@ -6,8 +6,9 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
 from autodeploy.checkpoint.recipes import Constant, Recipe, Stored
+from autodeploy.errors import UnsupportedModelError
 from autodeploy.export.length_guards import LengthGuards
-from autodeploy.export.mutations import undo_mutations
+from autodeploy.export.mutations import make_functional
 from autodeploy.export.refusal import refuse, refuse_failure
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import value
@@ -46,10 +47,11 @@ def trace(model: nn.Module, max_seq_len: int) -> ExportedProgram:
         try:
             wrapper = Logits(model, guards)
             program = torch.export.export(wrapper, example, dynamic_shapes=shapes, strict=False)
-            # Functionalizing takes longer than exporting, so it is the last resort.
-            return program if undo_mutations(program.graph) else program.run_decompositions({})
+            return make_functional(program)
+        except UnsupportedModelError:
+            raise
         except Exception as error:
-            raise guards.refusal or refuse_failure(model, error) from error.__cause__ or error
+            raise guards.refusal or refuse_failure(model, error) from error
 
 
 def lift(program: ExportedProgram) -> GraphModule:

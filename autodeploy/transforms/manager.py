@@ -34,7 +34,7 @@ class Pipeline:
         exported: Exported,
         target: Target,
         report: Report,
-        stages: Container[Stage] = Stage,
+        stages: Container[Stage] = frozenset(Stage),
     ) -> None:
         """Rewrite `module` in place with the passes of these stages, adding them to `report`."""
         for name in self.order:

@@ -82,6 +82,16 @@ def test_norm_router_shared_expert_and_residual_in_float32(kernel_device, tokens
     )
 
 
+def test_saturated_scores_are_ranked_by_their_logits(kernel_device):
+    logits = torch.arange(20.0, 28.0, device=kernel_device)[None]
+    router = ops.Router(None, None, None, 2, True, None, 1.0)
+    for ids, _ in (
+        choose_experts(logits, router),
+        routing.choose_experts(logits, router, None, False),
+    ):
+        assert ids.tolist() == [[7, 6]]
+
+
 ROUTERS = {
     "softmax": (False, None, 1.0),
     "renormalised": (False, 0.0, 1.0),

@@ -73,6 +73,22 @@ def in_place_through_a_view(x):
     return y + x
 
 
+def zero_two_slices(x):
+    y = x.cos()
+    y[..., :8] = 0
+    y[..., 20:30].zero_()
+    return y
+
+
+def write_through_an_einsum(x):
+    y = x.sin()
+    torch.einsum("btd->btd", y).mul_(2)
+    z = x.cos()
+    older = torch.einsum("btd->btd", z)
+    z.add_(1)
+    return y + older
+
+
 def fill_by_slices(x):
     y = x.new_empty(x.shape)
     y[..., :40].copy_(x[..., 56:])
@@ -103,6 +119,8 @@ def in_place_on_a_shared_tensor(x):
         lambda x: torch.einsum("btd,bte->btd", x, x.sin()) / 10,
         lambda x: (x.view(torch.int32) & 0x7FFFFFFF).view(torch.float32),
         fill_by_slices,
+        zero_two_slices,
+        write_through_an_einsum,
         write_seen_through_an_older_view,
         lambda x: x.view(-1, 8).softmax(-1).view(x.shape) * torch.tensor(3.0),
         in_place_through_a_view,

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from autodeploy import ConfigError, SamplingParams, auto_deploy
-from tests.gpu.yardstick import assert_within_yardstick
 from tests.models import SMALL, assert_serves, exported, greedy, random_prompts, tiny_model
+from tests.yardstick import assert_within_yardstick
 
 pytestmark = pytest.mark.gpu
 

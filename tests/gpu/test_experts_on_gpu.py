@@ -12,7 +12,6 @@ import torch
 
 from autodeploy import SamplingParams, auto_deploy
 from tests.gpu.test_full_size import FEW_GRAPHS, MODELS
-from tests.gpu.yardstick import assert_within_yardstick, record_logits
 from tests.models import (
     MOE_FAMILIES,
     SMALL,
@@ -21,8 +20,10 @@ from tests.models import (
     exported,
     greedy,
     random_prompts,
+    taking_every_expert,
     tiny_model,
 )
+from tests.yardstick import assert_within_yardstick, record_logits
 
 pytestmark = pytest.mark.gpu
 
@@ -55,6 +56,14 @@ def test_other_pipelines_in_float32(transforms, graphs):
         assert bool(llm.engine.runner.graphs) == graphs
         assert_serves(llm, exporter.model)
         assert_serves(llm, exporter.model, lengths=[21])
+
+
+@pytest.mark.parametrize("model_type", ["glm4_moe_lite", "qwen2_moe", "gpt_oss"])
+def test_bfloat16_meets_the_yardstick_where_no_choice_can_flip(model_type):
+    model = taking_every_expert(model_type).to("cuda", torch.bfloat16)
+    with auto_deploy(model, **SMALL) as llm:
+        assert_within_yardstick(llm, model, [random_prompts(1, 7, 20, 33, 50, seed=1)])
+        assert_within_yardstick(llm, model, [random_prompts(9)], new_tokens=24)
 
 
 def test_latent_attention_meets_the_yardstick_in_bfloat16(backend):
@@ -103,4 +112,4 @@ def test_a_trace_shows_kernels_of_two_streams_at_once(name, tmp_path):
         if second[0] < first[0] + first[1] - 0.5  # microseconds
     ]
     print(f"{name}: {len(overlaps)} overlaps at {sites} sites in 20 steps: {set(overlaps)}")
-    assert len(overlaps) >= sites
+    assert len(overlaps) >= sites * 15

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from autodeploy import SamplingParams, auto_deploy
-from tests.gpu.yardstick import MODEST, assert_within_yardstick, record_logits
 from tests.models import greedy, random_prompts, sensitive
+from tests.yardstick import MODEST, assert_within_yardstick, record_logits
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from autodeploy.custom_ops.rms_norm import Norm
 
 def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, float | None, float]:
     """A kernel's norm weight, EPS and OFFSET. An EPS of None means no norm."""
-    return (None, None, 0.0) if norm is None else norm[:3]
+    return (None, None, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
 
 
 @triton.jit

@@ -52,7 +52,7 @@ def route_kernel(
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
-    merits = scores + shift
+    merits = x if correction is None and TOP_GROUPS == GROUPS else scores + shift
 
     if TOP_GROUPS < GROUPS:
         candidates = tl.where(valid, merits, float("-inf"))
@@ -86,7 +86,9 @@ def choose_experts(
     ids = logits.new_empty((tokens, router.top_k + router.shared), dtype=torch.int32)
     weights = logits.new_empty(ids.shape)
     route_kernel[(tokens,)](
-        logits, bias, router.correction, ids, weights, experts, *router[3:],
+        logits, bias, router.correction, ids, weights, experts, router.top_k, router.sigmoid,
+        router.renormalise, router.scale, router.groups, router.top_groups, router.group_by_best,
+        router.excluded, router.shared,
         power_of_two(router.groups), power_of_two(experts // router.groups),
         num_warps=1, **chained(pdl),
     )  # fmt: skip

@@ -6,7 +6,7 @@ from torch.fx import Node
 from autodeploy.custom_ops import AttentionOptions, attention, linear, paged_mla_attention
 from autodeploy.custom_ops.paged_mla_attention import LatentSite
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import static_shape, value
+from autodeploy.graph.nodes import arguments, calls, origin, static_shape, value
 from autodeploy.transforms import Decline, Job, Stage, register_pass
 from autodeploy.transforms.cache_init.caches import add_cache
 from autodeploy.transforms.patterns import Anything, Call, Capture, Scalar, columns
@@ -31,6 +31,17 @@ def insert_cached_mla_attention(job: Job) -> None:
     """
     pattern = Call(attention, Capture("q"), K, V, Anything("options"), Anything("sinks"))
     job.rewrite(pattern, partial(to_mla, job))
+    explained = {site.module for site in job.report.declined}
+    for site in job.calls_of(attention):
+        q, k, v = (_nearest_products(arguments(site)[name]) for name in "qkv")
+        if v < k and v.isdisjoint(q) and origin(site).module not in explained:
+            job.decline(site, "K and V share an expansion, but not in a form that is recognised")
+
+
+def _nearest_products(node: Node) -> set[Node]:
+    if calls(node, linear, aten.linear.default):
+        return {node}
+    return set().union(*map(_nearest_products, node.all_input_nodes))
 
 
 def to_mla(

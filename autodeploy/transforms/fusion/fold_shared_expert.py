@@ -31,8 +31,11 @@ def fold(
     activation: str | None,
     gated: bool,
 ) -> Node:
-    if experts[2:7] != (None, None, activation, gated, None):
+    biased = experts.up_bias or experts.down_bias
+    if biased or (experts.activation, experts.gated, experts.limit) != (activation, gated, None):
         raise Decline("the routed experts have biases or another activation")
+    if value(router.weight).shape[0] + router.shared != value(experts.up).shape[0]:
+        raise Decline("the router does not have one output for each expert")
     pairs = (experts.up, up), (experts.down, down)
     if any(value(many).shape[1:] != value(one).shape for many, one in pairs):
         raise Decline("the shared expert has another size than the routed ones")

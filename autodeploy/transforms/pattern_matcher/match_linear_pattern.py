@@ -28,6 +28,8 @@ def match_linear_pattern(job: Job) -> None:
 def from_linear(edit: Editor, root: Node, x: Node, weight: Node, bias: Node | None) -> Node:
     if value(weight).ndim != 2 or value(weight).dtype != value(x).dtype:
         raise Decline("the weight is not a matrix of the input's dtype")
+    if 0 in value(weight).shape:
+        raise Decline("the weight is empty")
     if bias is not None and (not recipe(bias) or value(bias).shape != value(weight).shape[:1]):
         raise Decline("the bias is not a weight with one value for each output")
     *leading, width = static_shape(value(x))
