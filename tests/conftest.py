@@ -34,7 +34,14 @@ def interpreter(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    # Triton 3.9 broadcasts a scalar comparison as integers, which its own stores then refuse.
+    def store(builder, pointers, values, mask, *others):
+        mask = module.TensorHandle(mask.data.astype(bool), mask.dtype)
+        return masked_store(builder, pointers, values, mask, *others)
+
+    masked_store = module.InterpreterBuilder.create_masked_store
     monkeypatch.setattr(module, "_patch_lang_tensor", with_loop_bounds)
+    monkeypatch.setattr(module.InterpreterBuilder, "create_masked_store", store)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
+TUNED_WITH = "3.6"  # other versions of Triton allocate registers differently
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8.9 and 12.0
 
 
@@ -35,7 +36,6 @@ def test_kernels_compile_and_fit(model, capability):
     for kernel in kernels:
         assert kernel["waits_if_chained"], kernel
         # Prefill's widest tile spills, yet is the fastest that fits every GPU's shared memory.
-        assert capability != 90 or kernel["name"] == "prefill_kernel" or not kernel["spilled"], (
-            kernel
-        )
+        if capability == 90 and triton.__version__.startswith(TUNED_WITH):
+            assert kernel["name"] == "prefill_kernel" or not kernel["spilled"], kernel
         assert capability != 86 or kernel["shared"] <= SMALLEST_SHARED_MEMORY, kernel

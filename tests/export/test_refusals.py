@@ -141,6 +141,17 @@ def replace_mask(model, make):
     return model
 
 
+class OwnAttention(torch.nn.Module):
+    def forward(self, hidden_states, **others):
+        return F.scaled_dot_product_attention(*[hidden_states] * 3, is_causal=True), None
+
+
+def with_its_own_attention():
+    model = tiny_model(num_hidden_layers=1)
+    model.model.layers[0].self_attn = OwnAttention()
+    return model
+
+
 def masked_by(rule):
     def make(x, config):
         return create_causal_mask(config, x, None, None, and_mask_function=rule)
@@ -161,7 +172,7 @@ def test_a_window_given_only_through_the_mask_is_kept():
         (lambda: masked_by(lambda b, h, q, k: (q - k < 100) | (k < 4)), "mask is not causal"),
         (lambda: tiny_model(is_causal=False), "mask is not causal"),
         (lambda: replace_mask(tiny_model(), lambda x, _: x[:, None, :, :1]), "mask itself"),
-        (lambda: tiny_model("gptj", rotary_dim=8, head_dim=...), r"h\.0\.attn.*never calls"),
+        (with_its_own_attention, r"layers\.0\.self_attn.*never calls"),
         (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rotary_emb"),
     ],
 )
