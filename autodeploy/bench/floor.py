@@ -11,7 +11,8 @@ from autodeploy.custom_ops.registry import Target, fastest
 from autodeploy.graph.nodes import arguments, fake_arguments, op_name, value
 from autodeploy.runtime.transfer import on_device
 
-COLUMNS = 4096
+COLUMNS, READS = 4096, 20
+SECONDS = 1.5  # a GPU reads more slowly for a moment after it has freed a large cache
 
 
 def bytes_per_token(module: GraphModule) -> int:
@@ -35,9 +36,9 @@ def read_bandwidth(device: torch.device) -> float:
         vector = torch.randn(1, COLUMNS, dtype=dtype, device=device)
         matrix = vector.repeat(size // vector.nbytes, 1)
         multiply = fastest(linear, Target.of(device), {"x": vector})
-        timings = []
-        for _ in range(3):
+        timings: list[float] = []
+        while len(timings) < 3 or sum(timings) < SECONDS:
             start = time.perf_counter()
-            [multiply(vector, matrix) for _ in range(20)][-1].cpu()  # type: ignore[union-attr]
-            timings.append((time.perf_counter() - start) / 20)
-    return size / min(timings)
+            [multiply(vector, matrix) for _ in range(READS)][-1].cpu()  # type: ignore[union-attr]
+            timings.append(time.perf_counter() - start)
+    return READS * size / min(timings)

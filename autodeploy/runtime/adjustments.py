@@ -1,64 +1,51 @@
-"""Logit bias, penalties and `min_tokens`: sparse changes to the logits before sampling.
+"""Penalties, logit bias and `min_tokens`: changes to the logits before sampling.
 
 They keep no state between steps, so preemption and cancellation have nothing to restore.
 """
 
+from array import array
+
 import numpy as np
-import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.penalise import History
 from autodeploy.runtime.sequence import Work
 from autodeploy.runtime.transfer import upload
 
 
-def adjust(logits: Tensor, batch: list[Work], last_samples: Tensor) -> Tensor:
-    """A float32 copy with each row's adjustments, or `logits` itself if there are none."""
-    vocab, biases, penalised = logits.shape[1], {}, {}
+def penalty_inputs(batch: list[Work], in_flight: Tensor) -> tuple[History, Tensor] | None:
+    """The arguments of `penalise`, or None if no row is penalised."""
+    if not any(work.samples and work.sequence.sampling.penalises for work in batch):
+        return None
+    tokens, spans, penalties = array("q"), [], []
+    for sequence, _, end, samples, _ in batch:
+        sampling, start = sequence.sampling, len(tokens)
+        if samples and sampling.penalises:
+            tokens += sequence.tokens
+            if end > len(sequence.tokens):
+                tokens.append(~sequence.in_flight_row)
+        spans.append((start, min(start + sequence.prompt_length, len(tokens)), len(tokens)))
+        penalties.append(
+            (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+        )
+    device, longest = in_flight.device, max(end - start for start, _, end in spans)
+    history = History(
+        upload(np.array(tokens), device), in_flight, upload(np.array(spans), device), longest
+    )
+    return history, upload(np.array(penalties, np.float32), device)
+
+
+def add_biases(logits: Tensor, batch: list[Work]) -> Tensor:
+    """A float32 copy with each row's biases and early stops banned, or `logits` if none has any."""
+    vocab, biases = logits.shape[1], {}
     for row, work in enumerate(batch):
         sampling = work.sequence.sampling
-        if sampling.penalises and work.samples:
-            penalised[row] = work
         for token, bias in sampling.logit_bias.items():
             biases[row * vocab + token] = bias
-        if work.end - work.sequence.prompt_length < sampling.min_tokens:
+        if 0 <= work.end - work.sequence.prompt_length < sampling.min_tokens:
             biases |= {row * vocab + token: -np.inf for token in sampling.stop_ids}
-    if not biases and not penalised:
+    if not biases:
         return logits
-
-    logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    if penalised:
-        _penalise(logits, penalised, last_samples)
-    if biases:
-        places = upload(np.array(list(biases)), logits.device)
-        logits.view(-1)[places] += upload(np.array([*biases.values()], np.float32), logits.device)
-    return logits
-
-
-def _penalise(logits: Tensor, penalised: dict[int, Work], last_samples: Tensor) -> None:
-    """Repetition counts the prompt and the output; presence and frequency only the output."""
-    device, flat = logits.device, logits.view(-1)
-    sequences = [work.sequence for work in penalised.values()]
-    pieces = []
-    for work in penalised.values():
-        pieces.append(work.sequence.tokens.tobytes())
-        if work.end > len(work.sequence.tokens):  # in flight: note its row, as a negative number
-            pieces.append(np.int64(~work.sequence.in_flight_row).tobytes())
-    tokens = upload(np.frombuffer(bytearray(b"".join(pieces)), np.int64), device)
-    tokens = torch.where(tokens < 0, last_samples[(~tokens).clamp(min=0), 0], tokens)
-
-    lengths = np.array([work.end for work in penalised.values()])
-    output_starts = lengths.cumsum() - lengths + [s.prompt_length for s in sequences]
-    integers = upload(np.stack((list(penalised), lengths, output_starts)), device)
-    owners = torch.repeat_interleave(integers[1], output_size=len(tokens))
-    places = integers[0, owners] * logits.shape[1] + tokens
-    is_output = torch.arange(len(tokens), device=device) >= integers[2, owners]
-    settings = [
-        (s.sampling.repetition_penalty, s.sampling.presence_penalty, s.sampling.frequency_penalty)
-        for s in sequences
-    ]
-    repetition, presence, frequency = upload(np.array(settings, np.float32), device)[owners].T
-
-    counts = torch.zeros_like(flat).index_add_(0, places, is_output.float())[places]
-    seen = flat[places]
-    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-    flat[places] = seen - frequency * counts - presence * (counts > 0)  # repeats write one value
+    places = upload(np.array(list(biases)), logits.device)
+    amounts = upload(np.array(list(biases.values()), np.float32), logits.device)
+    return logits.float().flatten().index_add(0, places, amounts).view(logits.shape)

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.penalise import penalise
 from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens
 from autodeploy.custom_ops.registry import Target, fastest
 from autodeploy.custom_ops.token_floors import token_floors
-from autodeploy.runtime.adjustments import adjust
+from autodeploy.runtime.adjustments import add_biases, penalty_inputs
 from autodeploy.runtime.sequence import Work
 from autodeploy.runtime.transfer import download, upload
 
@@ -47,13 +48,15 @@ class Sampler:
         # Adjusted logits are float32, whatever the model's are.
         examples = {d: {"logits": torch.empty(0, dtype=d)} for d in (logits_dtype, torch.float32)}
         self._pick_tokens = fastest(pick_tokens, target, examples[logits_dtype])
+        self._penalise = fastest(penalise, target, examples[logits_dtype])
         self._token_floors = {d: fastest(token_floors, target, e) for d, e in examples.items()}
 
     def sample(self, logits: Tensor, batch: list[Work]) -> Samples:
         """Pick a token for every sequence. Those in mid-prompt simply ignore theirs."""
         count = len(batch)
         raw, picks = logits[:count], self._out[:count]
-        adjusted = adjust(raw, batch, self._out)
+        penalties = penalty_inputs(batch, self._out[:, 0])
+        adjusted = add_biases(self._penalise(raw, *penalties) if penalties else raw, batch)
         self._pick_tokens(adjusted, self._draw(adjusted, batch), picks)
 
         scores = prompt_scores = None

@@ -14,6 +14,7 @@ class Text:
         # The Rust tokenizer's own `decode` is several times faster than transformers' wrapper.
         self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._size = 0 if tokenizer is None else len(tokenizer)  # a model's may be padded beyond
+        self._spellings: dict[int, str] = {}
 
     def require(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -52,7 +53,9 @@ class Text:
         return self._decoder.decode(known, skip_special_tokens=skip_special_tokens)
 
     def spell(self, token: int) -> str | None:
-        return None if self.tokenizer is None else self.decode([token], skip_special_tokens=False)
+        if self.tokenizer is not None and token not in self._spellings:
+            self._spellings[token] = self.decode([token], skip_special_tokens=False)
+        return self._spellings.get(token)
 
 
 def _is_message(message: object) -> bool:

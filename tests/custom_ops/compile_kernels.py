@@ -16,7 +16,9 @@ from triton.backends.compiler import GPUTarget
 from autodeploy import build_graph
 from autodeploy.custom_ops.backends.triton_backend import Planner
 from autodeploy.custom_ops.kernels.floors import token_floors
+from autodeploy.custom_ops.kernels.penalties import penalise
 from autodeploy.custom_ops.kernels.sampling import pick_tokens
+from autodeploy.custom_ops.penalise import History
 from autodeploy.custom_ops.pick_tokens import Draw
 from autodeploy.custom_ops.step import StepShape
 from autodeploy.runtime.step_buffer import StepBuffer
@@ -51,6 +53,8 @@ def run_steps(folder, capability):
         )
     token_floors(logits[0], torch.empty(1, 4, device=meta))
     floats = torch.empty(1, device=meta)
+    ids = floats.long()
+    penalise(logits[0], History(ids, buffer.samples[:, 0], ids, 1), floats)
     pick_tokens(logits[0], Draw(floats, floats, floats.long()), buffer.samples)
 
 

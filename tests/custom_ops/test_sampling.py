@@ -2,12 +2,13 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from autodeploy.custom_ops.penalise import History, penalise
 from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens
 from autodeploy.custom_ops.token_floors import token_floors
 
 pytest.importorskip("triton")
 from autodeploy.custom_ops.kernels import floors as counting
-from autodeploy.custom_ops.kernels import sampling
+from autodeploy.custom_ops.kernels import penalties, sampling
 
 
 @pytest.fixture(params=["reference", "triton"])
@@ -48,6 +49,19 @@ def test_a_row_depends_only_on_its_own_seed(pick):
     logits, ones = torch.randn(1, 3000).expand(3, -1), torch.ones(3)
     tokens, _ = pick(logits, Draw(ones, -99 * ones, torch.tensor([5, 6, 5])))
     assert tokens[0] == tokens[2] != tokens[1]
+
+
+def test_the_penalty_kernel_matches_the_reference(kernel_device, half):
+    logits = torch.randn(3, 2100, device=kernel_device).to(half)
+    tokens = torch.randint(0, 2100, (1600,), device=kernel_device)
+    tokens[1499], tokens[1599] = ~2, ~0
+    in_flight = torch.tensor([[7, 1], [8, 1], [2099, 1]], device=kernel_device)[:, 0]
+    spans = torch.tensor([[0, 300, 1500], [1500] * 3, [1500, 1599, 1600]], device=kernel_device)
+    settings = torch.tensor([[1.3, 0.5, 0.25], [2, 2, 2], [0.8, -1, 0]], device=kernel_device)
+    arguments = logits, History(tokens, in_flight, spans, 1500), settings
+    found = penalties.penalise(*arguments)
+    torch.testing.assert_close(found, penalise(*arguments))
+    assert torch.equal(found[1], logits[1].float()) and found[2, 7] != logits[2, 7]
 
 
 FILTERS = [
