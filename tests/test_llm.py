@@ -179,7 +179,7 @@ def test_closing_fails_open_requests_and_frees_the_weights(llm):
 def test_dropping_the_model_stops_its_thread():
     before = set(threading.enumerate())
     llm = exported().deploy()
-    (thread,) = set(threading.enumerate()) - before
+    (thread,) = (t for t in set(threading.enumerate()) - before if t.name == "autodeploy-engine")
     del llm
     gc.collect()
     assert not thread.is_alive()

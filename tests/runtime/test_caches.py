@@ -84,13 +84,15 @@ def test_the_completions_of_one_prompt_prefill_it_once():
 def test_decodes_that_share_a_long_prefix_are_gathered_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr("autodeploy.custom_ops.backends.torch_backend.GROUP_KEYS", 128)
     gathered, embedding = [], torch.nn.functional.embedding
-    monkeypatch.setattr(
-        "torch.nn.functional.embedding",
-        lambda rows, table, *rest: (gathered.append(rows.shape), embedding(rows, table, *rest))[1],
-    )
+
+    def gather_and_record(rows, table):
+        gathered.append(rows.shape)
+        return embedding(rows, table)
+
     with exported().deploy() as llm:
+        monkeypatch.setattr("torch.nn.functional.embedding", gather_and_record)
         (result,) = llm.generate(random_prompts(41), greedy(3, n=4))
-    assert max(shape[0] for shape in gathered if len(shape) == 3) == 2
+    assert max(shape[0] for shape in gathered) == 2
     assert len({tuple(output.token_ids) for output in result.outputs}) == 1
 
 
