@@ -1,42 +1,17 @@
-"""The `autodeploy` command. Results go to stdout, and everything else to stderr."""
+"""`autodeploy generate` and `autodeploy chat`."""
 
-import json
-import logging
-import os
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-import autodeploy
-from autodeploy.bench.workloads import WORKLOADS
-from autodeploy.config import parse_assignment
-from autodeploy.errors import AutoDeployError, ConfigError, RequestError
+from autodeploy.cli.options import Assignments, Files, Model, deploy
+from autodeploy.errors import RequestError
 from autodeploy.outputs import CompletionOutput
 from autodeploy.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
-    from autodeploy.llm import LLM
-
-app = typer.Typer(
-    help="Compile an unmodified Hugging Face model for fast inference.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
-Files = Annotated[
-    list[Path] | None,
-    typer.Option("--config", metavar="FILE", help="A YAML file of settings. Later files win."),
-]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="One setting, such as max_seq_len=4096."),
-]
 MaxTokens = Annotated[int | None, typer.Option(help="The most new tokens in an answer.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
 TopK = Annotated[int | None, typer.Option(help="Draw among this many of the likeliest tokens.")]
@@ -44,7 +19,6 @@ TopP = Annotated[float | None, typer.Option(help="Draw among the tokens that hol
 Seed = Annotated[int | None, typer.Option(help="Make sampling repeatable.")]
 
 
-@app.command()
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or - to read stdin.")],
@@ -67,13 +41,12 @@ def generate(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not prompt:
         raise RequestError("the prompt is empty")
-    with _deploy(model, config, assignments) as llm:
+    with deploy(model, config, assignments) as llm:
         if report:
             print(llm.report, file=sys.stderr)
         _show(llm.stream(prompt, params))
 
 
-@app.command()
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
@@ -91,7 +64,7 @@ def chat(
     )
     messages = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
-    with _deploy(model, config, assignments) as llm:
+    with deploy(model, config, assignments) as llm:
         llm.chat_prompt([{"role": "user", "content": "Hello"}])  # fail now if there is no template
         while (line := _read_line("> " if interactive else "")) is not None:
             turn = [*messages, {"role": "user", "content": line}]
@@ -102,38 +75,6 @@ def chat(
                 if not interactive:
                     raise
                 print(f"\n{str(error) or 'stopped'}; that turn is forgotten", file=sys.stderr)
-
-
-@app.command()
-def bench(
-    model: Model,
-    only: Annotated[
-        list[str] | None, typer.Option(help=f"Run one of {', '.join(WORKLOADS)}. May be repeated.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    config: Files = None,
-    assignments: Assignments = None,
-) -> None:
-    """Time decode, first-token latency and throughput. A bare config gets random weights."""
-    if unknown := set(only or ()) - WORKLOADS.keys():
-        raise ConfigError(f"no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
-    from autodeploy.bench.run import format_results, run_benchmark  # it imports torch
-
-    no_weights = os.path.isdir(model) and not any(Path(model).glob("*.safetensors*"))
-    base = {"max_seq_len": 9216, "skip_loading_weights": no_weights}
-    with _deploy(model, config, assignments, base) as llm:
-        results = run_benchmark(llm, only or WORKLOADS)
-    print(json.dumps(results, indent=2) if as_json else format_results(results))
-
-
-def _deploy(
-    model: str,
-    files: list[Path] | None,
-    assignments: list[str] | None,
-    base: Mapping[str, Any] | None = None,
-) -> "LLM":
-    overrides = [parse_assignment(assignment) for assignment in assignments or ()]
-    return autodeploy.auto_deploy(model, [base or {}, *(files or ()), *overrides])
 
 
 def _read_line(prompt: str) -> str | None:
@@ -153,14 +94,3 @@ def _show(pieces: Generator[CompletionOutput, None, None]) -> str:
             texts.append(piece.text)
     print()
     return "".join(texts)
-
-
-def main() -> None:
-    logger = logging.getLogger("autodeploy")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    try:
-        app(prog_name="autodeploy")
-    except AutoDeployError as error:
-        sys.exit(f"{type(error).__name__}: {error}")

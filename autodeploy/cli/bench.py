@@ -1,0 +1,33 @@
+"""`autodeploy bench`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autodeploy.bench.workloads import WORKLOADS
+from autodeploy.cli.options import Assignments, Files, Model, deploy
+from autodeploy.errors import ConfigError
+
+
+def bench(
+    model: Model,
+    only: Annotated[
+        list[str] | None, typer.Option(help=f"Run one of {', '.join(WORKLOADS)}. May be repeated.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    config: Files = None,
+    assignments: Assignments = None,
+) -> None:
+    """Time decode, first-token latency and throughput. A bare config gets random weights."""
+    if unknown := set(only or ()) - WORKLOADS.keys():
+        raise ConfigError(f"no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
+    from autodeploy.bench.run import format_results, run_benchmark  # it imports torch
+
+    no_weights = os.path.isdir(model) and not any(Path(model).glob("*.safetensors*"))
+    base = {"max_seq_len": 9216, "skip_loading_weights": no_weights}
+    with deploy(model, config, assignments, base) as llm:
+        results = run_benchmark(llm, only or WORKLOADS)
+    print(json.dumps(results, indent=2) if as_json else format_results(results))
