@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from torch.fx import Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from autodeploy.bench.workloads import Timer, Workload
 from autodeploy.custom_ops.linear import prologue
@@ -13,11 +13,9 @@ from autodeploy.llm import LLM
 
 
 class _Counter(Interpreter):
-    hits: list[int]
-
-    def forward(self, *inputs: Any) -> Any:
-        self.hits = []
-        return self.run(*inputs)
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.hits: dict[Node, int] = {}  # in the latest step
 
     def run_node(self, node: Node) -> Any:
         if op_name(node) == "moe":
@@ -26,7 +24,7 @@ class _Counter(Interpreter):
             if args["router"] is not None:
                 normed, _ = prologue(args["x"], args["addend"], args["norm"])
                 ids, _ = route(normed.flatten(0, -2), args["router"]._replace(shared=0))
-            self.hits.append(len(ids.unique()))
+            self.hits[node] = len(ids.unique())
         return super().run_node(node)
 
 
@@ -34,12 +32,7 @@ def experts_hit(llm: LLM, timer: Timer, workload: Workload) -> float | None:
     """The mean over layers, in one untimed step like the workload's. None for a dense model."""
     if not any(op_name(node) == "moe" for node in llm.graph.graph.nodes):
         return None
-    runner, counter = llm.engine.runner, _Counter(llm.graph)
-    requests, prompt, new = workload.step
-    usual = runner.module, runner.graphs
-    runner.module, runner.graphs = counter, {}  # type: ignore[assignment]
-    try:
+    counter, (requests, prompt, new) = _Counter(llm.graph), workload.step
+    with llm.engine.runner.interpreted_by(counter):
         timer.seconds([prompt] * requests, [new] * requests)
-    finally:
-        runner.module, runner.graphs = usual
-    return statistics.mean(counter.hits)
+    return statistics.mean(counter.hits.values())

@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -88,10 +89,11 @@ def _is_beside_the_point(model: PreTrainedModel, name: str, allow_extra_layers: 
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$"]
     if any(re.search(pattern, name) for pattern in patterns):
         return True
-    if name in dict(model.named_buffers()):  # the model computes it
-        return True
-    layer = re.match(r"(.*?)\.(\d+)\.", name)
-    layers = layer and dict(model.named_modules()).get(layer[1])
+    with suppress(AttributeError):
+        return model.get_buffer(name) is not None  # the model computes it
+    layer, layers = re.match(r"(.*?)\.(\d+)\.", name), None
+    with suppress(AttributeError):
+        layers = layer and model.get_submodule(layer[1])
     if layer is None or not isinstance(layers, nn.ModuleList):
         return False
     # Multi-token-prediction layers are stored after the last real one.

@@ -9,7 +9,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Recipe(ABC):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    on_host: ClassVar[bool] = False  # whether it stays in host memory beside a GPU
 
     @abstractmethod
     def fill(self, out: Tensor, tensors: Tensors) -> None:

@@ -12,6 +12,7 @@ from autodeploy.custom_ops.registry import (
     Arguments,
     Implementation,
     Operand,
+    Scratch,
     custom_op,
     triton_implementation,
 )
@@ -41,9 +42,9 @@ def _fake(args: Arguments) -> Tensor | tuple[Tensor, Tensor]:
     return y if args["addend"] is None else (y, y)
 
 
-def _scratch(args: Arguments) -> int:
+def _scratch(args: Arguments) -> Scratch:
     _, hidden, width = args["experts"].down.shape
-    return choices_per_token(args) * (hidden + width) * args["x"].dtype.itemsize
+    return Scratch(choices_per_token(args) * (hidden + width) * args["x"].dtype.itemsize)
 
 
 @custom_op(

@@ -20,6 +20,7 @@ class AttentionSite(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    cache_dtype: torch.dtype
     options: AttentionOptions
 
     def page_shape(self, tokens_per_block: int) -> tuple[int, int, int, int]:

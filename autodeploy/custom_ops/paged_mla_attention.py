@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions, attention
 from autodeploy.custom_ops.backends import MLA_BACKENDS
-from autodeploy.custom_ops.registry import Arguments, custom_op
+from autodeploy.custom_ops.registry import Arguments, Scratch, custom_op
 from autodeploy.custom_ops.rms_norm import Norm, rms_norm
 from autodeploy.custom_ops.rope import Rotation, rope
 from autodeploy.custom_ops.step import Step
@@ -21,6 +21,7 @@ class LatentSite(NamedTuple):
     rank: int  # of the latent
     rotary: int
     dtype: torch.dtype
+    cache_dtype: torch.dtype
     options: AttentionOptions  # only its scale is ever set
 
     def page_shape(self, tokens_per_block: int) -> tuple[int, int, int, int]:
@@ -33,9 +34,9 @@ def _fake(args: Arguments) -> Tensor:
     return q.new_empty(*q.shape[:3], split_expansion(args["expansion"], q, args["key"])[1].shape[1])
 
 
-def _scratch(args: Arguments) -> int:
+def _scratch(args: Arguments) -> Scratch:
     """Absorbed queries and outputs, or a long prompt's expanded Q, K and V."""
-    return 3 * args["q"].shape[2] * args["cache"].shape[-1] * args["q"].dtype.itemsize
+    return Scratch(3 * args["q"].shape[2] * args["cache"].shape[-1] * args["q"].dtype.itemsize)
 
 
 @custom_op(*MLA_BACKENDS, fake=_fake, scratch=_scratch)

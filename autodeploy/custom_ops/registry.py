@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -79,12 +79,19 @@ class Implementation:
         return importlib.import_module(self.module)
 
 
+class Scratch(NamedTuple):
+    """Bytes that an op holds while it runs, if they are far more than its result takes."""
+
+    per_token: int = 0
+    fixed: int = 0
+
+
 @dataclass(frozen=True)
 class Op:
     fake: Callable[[Arguments], Any]
     implementations: tuple[Implementation, ...]  # fastest first; the reference comes after them
     syncs: bool  # whether the reference reads tensors on the host, which CUDA graphs forbid
-    scratch: Callable[[Arguments], int]  # bytes a token, if far more than the result takes
+    scratch: Callable[[Arguments], Scratch]
 
 
 OPS: dict[Callable[..., Any], Op] = {}
@@ -94,7 +101,7 @@ def custom_op(
     *implementations: Implementation,
     fake: Callable[[Arguments], Any],
     syncs: bool = False,
-    scratch: Callable[[Arguments], int] = lambda arguments: 0,
+    scratch: Callable[[Arguments], Scratch] = lambda arguments: Scratch(),
 ) -> Callable[[Function], Function]:
     """Register a reference as an op. Its signature is the schema; `fake` returns empty outputs."""
 

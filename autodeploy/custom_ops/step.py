@@ -18,6 +18,7 @@ class StepShape(NamedTuple):
     decodes: int  # the sequences with one token are all among the first `decodes`
     prefills: int  # at most this many sequences have several tokens
     prompt_rows: int = 0  # rows of logits beyond each sequence's last, for prompt logprobs
+    padded: bool = False  # whether tokens may follow the last sequence's
 
 
 class Paging(NamedTuple, Generic[Array]):

@@ -56,6 +56,12 @@ class Editor:
         assert callable(node.target)
         return self.call(node.target, **arguments(node) | changes)
 
+    def repeat(self, node: Node, swap: Callable[[Node], Any]) -> Node:
+        """A new call of the same op, on what `swap` gives for each of its inputs."""
+        assert callable(node.target)
+        args, kwargs = map_arg((node.args, node.kwargs), swap)
+        return self.call(node.target, *args, **kwargs)
+
     def item(self, node: Node, index: int) -> Node:
         return self.call(operator.getitem, node, index)
 

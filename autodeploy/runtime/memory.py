@@ -59,10 +59,11 @@ def plan_memory(
     """Plan from shapes alone, so that a model that cannot fit is refused before it loads."""
     cache = config.kv_cache_config
     size = cache.tokens_per_block
-    weights = sum(node.meta["recipe"].nbytes for node in module.graph.find_nodes(op="get_attr"))
+    recipes = (node.meta["recipe"] for node in module.graph.find_nodes(op="get_attr"))
+    weights = sum(recipe.nbytes for recipe in recipes if not recipe.on_host)
     working = _working_bytes(module, config, device)
     sites = module.meta["attention_sites"]
-    page = sum(math.prod(site.page_shape(size)) * site.dtype.itemsize for site in sites)
+    page = sum(math.prod(site.page_shape(size)) * site.cache_dtype.itemsize for site in sites)
     fitting = int((available - weights - working) * cache.free_gpu_memory_fraction) // page - 1
 
     one_sequence = -(-max_seq_len // size)
@@ -114,6 +115,7 @@ def _peak_bytes(module: GraphModule, tokens: int, rows: int) -> int:
         for source in node.all_input_nodes:
             if source.op == "call_function" and source not in live:
                 live[source] = sum(map(nbytes, tree_leaves(value(source))))
-        peak = max(peak, sum(live.values()) + tokens * node.meta.get("scratch", 0))
+        per_token, fixed = node.meta.get("scratch", (0, 0))
+        peak = max(peak, sum(live.values()) + tokens * per_token + fixed)
         live.pop(node, None)
     return peak

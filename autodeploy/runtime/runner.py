@@ -1,11 +1,13 @@
 """Running the graph for a batch: from a CUDA graph if one fits, and otherwise op by op."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter
 
 from autodeploy.config import Config
 from autodeploy.custom_ops.backends.planner import BasePlanner
@@ -33,7 +35,8 @@ def graph_shapes(config: Config) -> list[StepShape]:
     ]
     for tokens in sorted({min(tokens, largest.tokens) for tokens in graphs.token_counts}):
         sequences = min(tokens, largest.sequences)
-        shapes.append(StepShape(tokens, sequences, sequences, min(sequences, GRAPH_PREFILLS)))
+        prefills = min(sequences, GRAPH_PREFILLS)
+        shapes.append(StepShape(tokens, sequences, sequences, prefills, padded=True))
     return shapes
 
 
@@ -51,9 +54,10 @@ class Runner:
         device: torch.device,
     ) -> None:  # fmt: skip
         self.module, self._config = module, config
+        self._run_graph: Callable[..., Tensor] = module.forward
         sites, size = module.meta["attention_sites"], config.kv_cache_config.tokens_per_block
         self.caches = [  # the extra page is scratch for padding
-            torch.empty((pages + 1, *site.page_shape(size)), dtype=site.dtype, device=device)
+            torch.empty((pages + 1, *site.page_shape(size)), dtype=site.cache_dtype, device=device)
             for site in sites
         ]
         backend = module.meta["attention_backend"].load()
@@ -82,6 +86,16 @@ class Runner:
     def run_eagerly(self, batch: list[Work], shape: StepShape) -> Tensor:
         inputs, paging = self.buffer.views(shape)
         return self._forward(inputs, self._prepare(batch, shape, paging, captured=False))
+
+    @contextmanager
+    def interpreted_by(self, interpreter: Interpreter) -> Iterator[None]:
+        """Meanwhile, steps run node by node and without CUDA graphs. Enter and leave it idle."""
+        usual = self._run_graph, self.graphs
+        self._run_graph, self.graphs = interpreter.run, {}
+        try:
+            yield
+        finally:
+            self._run_graph, self.graphs = usual
 
     def warm_up(self) -> Tensor:
         """Compile the kernels and capture the graphs, on steps that touch only the scratch page."""
@@ -125,6 +139,6 @@ class Runner:
         input_ids = self.buffer.memory.index_select(0, inputs.token_sources)
         rows = inputs.logit_rows if step.shape.prefills or step.shape.prompt_rows else None
         positions = inputs.positions[None]
-        stream = torch.cuda.current_stream() if input_ids.is_cuda else None
-        with torch.cuda.stream(stream):  # restores it if a step fails on the side stream
-            return self.module.forward(input_ids[None], positions, rows, step, self.caches)[0]
+        # Leaving the context restores the stream if a step fails on the side stream.
+        with torch.cuda.stream(torch.cuda.current_stream()) if input_ids.is_cuda else nullcontext():
+            return self._run_graph(input_ids[None], positions, rows, step, self.caches)[0]

@@ -42,7 +42,7 @@ def run_steps(folder, capability):
     settings = {"model_kwargs": {"num_hidden_layers": 2}, "max_seq_len": 4096}
     graph, _ = build_graph(folder, capability=divmod(capability, 10), **settings)
     sites = graph.meta["attention_sites"]
-    caches = [torch.empty(2, *s.page_shape(32), dtype=s.dtype, device=meta) for s in sites]
+    caches = [torch.empty(2, *s.page_shape(32), dtype=s.cache_dtype, device=meta) for s in sites]
     buffer = StepBuffer(StepShape(2048, 256, 256, 8), 256, 1, 32, meta)
     for shape in (StepShape(1, 1, 1, 0), StepShape(16, 16, 16, 8), StepShape(2048, 1, 0, 1)):
         inputs, paging = buffer.views(shape)

@@ -33,7 +33,7 @@ def check_steps(backend, site, device, width, paged, whole, padded=False, first_
     planner = module.Planner([site], PAGE, 8, device)
     end = first_page + PAGES
     buffer = StepBuffer(StepShape(256, 8, 8, 1), 256, end, PAGE, device)
-    cache = torch.empty(end + 1, *site.page_shape(PAGE), dtype=site.dtype, device=device)
+    cache = torch.empty(end + 1, *site.page_shape(PAGE), dtype=site.cache_dtype, device=device)
     cache[first_page:] = torch.nan
 
     def draw(count):
@@ -58,9 +58,8 @@ def check_steps(backend, site, device, width, paged, whole, padded=False, first_
         batch = [Work(sequences[i], s.start, s.stop, True, range(0)) for i, s in spans.items()]
         shape = shape_of(batch)
         if padded:
-            shape = (
-                StepShape(shape.tokens + 21, 8, 8, 4) if shape.prefills else StepShape(4, 4, 4, 0)
-            )
+            mixed = StepShape(shape.tokens + 21, 8, 8, 4, padded=True)
+            shape = mixed if shape.prefills else StepShape(4, 4, 4, 0)
         step = buffer.stage(batch, shape, buffer.views(shape)[1])
         step.plan = planner.plan(step, captured=padded)
         rows = torch.cat(

@@ -87,7 +87,7 @@ def test_saturated_scores_are_ranked_by_their_logits(kernel_device):
     router = ops.Router(None, None, None, 2, True, None, 1.0)
     for ids, _ in (
         choose_experts(logits, router),
-        routing.choose_experts(logits, router, None, False),
+        routing.choose_experts(logits, router, False),
     ):
         assert ids.tolist() == [[7, 6]]
 
@@ -106,10 +106,10 @@ def test_routers(kernel_device, name):
     logits = torch.randn(12, 30, device=kernel_device)
     correction = torch.randn(30, device=kernel_device) - 1 if ROUTERS[name][0] else None
     router = ops.Router(None, None, correction, 4, *ROUTERS[name])
-    found = routing.choose_experts(logits, router, None, False)
+    found = routing.choose_experts(logits, router, False)
     for got, wanted in zip(found, choose_experts(logits, router), strict=True):
         torch.testing.assert_close(got.to(wanted.dtype), wanted)
 
     logits[0], logits[1, :28], logits[2] = torch.nan, torch.inf, -torch.inf
-    ids, _ = routing.choose_experts(logits, router, None, False)
+    ids, _ = routing.choose_experts(logits, router, False)
     assert all(len(set(row)) == 4 and set(row) <= set(range(30)) for row in ids.tolist())

@@ -69,7 +69,7 @@ def check(backend, name, device, dtype, op=None, **options):
         attend = op or module.paged_attention
         return attend(q, k, v, cache, step, case.options, sinks, *norms, rotation)
 
-    site = AttentionSite(case.heads, case.kv_heads, case.head_dim, dtype, case.options)
+    site = AttentionSite(case.heads, case.kv_heads, case.head_dim, dtype, dtype, case.options)
     check_steps(backend, site, device, sum(widths), paged, whole, **options)
 
 

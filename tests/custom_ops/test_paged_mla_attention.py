@@ -47,7 +47,7 @@ def check(backend, name, device, dtype, prologue=True, **options):
             q, latent, key, expansion, cache, step, scale.scale, *parts
         )
 
-    site = LatentSite(heads, rank, rotary, dtype, scale)
+    site = LatentSite(heads, rank, rotary, dtype, dtype, scale)
     check_steps(backend, site, device, sum(widths), paged, whole, **options)
 
 

@@ -39,7 +39,9 @@ def _check_flashinfer(args: Arguments) -> str | None:
 
 def _check_triton_mla(args: Arguments) -> str | None:
     rank, rotary, head_dim = args["latent"].shape[-1], args["key"].shape[-1], args["q"].shape[-1]
-    if rank > 512 or rotary > 128 or head_dim > 512:
+    if head_dim > 512:
+        return f"it takes query heads up to 512, not {head_dim}"
+    if rank > 512 or rotary > 128:
         return f"it takes latents up to 512 and rotary keys up to 128, not {rank} and {rotary}"
     return None
 

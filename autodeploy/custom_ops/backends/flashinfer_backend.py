@@ -121,7 +121,8 @@ def paged_attention(
 ) -> Tensor:
     queries = q.new_empty(q.shape)
     write_cache(head_arguments(q, k, v, cache, q_norm, k_norm, rotation), cache, step, queries)
-    wrapper = step.plan[AttentionSite(q.shape[2], k.shape[2], q.shape[3], q.dtype, options)]
+    site = AttentionSite(q.shape[2], k.shape[2], q.shape[3], q.dtype, cache.dtype, options)
+    wrapper = step.plan[site]
     if sinks is None:
         return wrapper.run(queries[0], cache)[None]
     # A sink only enlarges the softmax's denominator, whose base-2 logarithm FlashInfer returns.
@@ -145,7 +146,8 @@ def paged_mla_attention(
     queries = write_latents(q, latent, key, cache, step, norm, rotation)
     sizes = latent.shape[-1], key.shape[-1]
     head_products(q[0, ..., : for_keys.shape[1]], for_keys, queries[..., : sizes[0]], pdl=False)
-    wrapper = step.plan[LatentSite(q.shape[2], *sizes, q.dtype, AttentionOptions(scale))]
+    site = LatentSite(q.shape[2], *sizes, q.dtype, cache.dtype, AttentionOptions(scale))
+    wrapper = step.plan[site]
     mixed = wrapper.run(*queries.split(sizes, -1), *cache[:, 0, 0].split(sizes, -1))
     out = q.new_empty(*q.shape[1:3], for_values.shape[1])
     return head_products(mixed, for_values.mT, out, pdl=False)[None]

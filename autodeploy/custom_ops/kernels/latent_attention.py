@@ -116,8 +116,7 @@ def latent_attention(
         programs = tokens * blocks(heads, rows)
         splits = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // programs))
     # Padding tokens that belong to no sequence are never written, and must stay finite.
-    has_padding = shape.prefills and shape.decodes == shape.sequences
-    out = (queries.new_zeros if has_padding else queries.new_empty)(tokens, heads, rank)
+    out = (queries.new_zeros if shape.padded else queries.new_empty)(tokens, heads, rank)
     partials, log_masses = out, None
     if splits > 1:
         partials = out.new_empty((tokens, heads, splits, rank), dtype=torch.float32)

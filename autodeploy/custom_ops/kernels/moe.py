@@ -40,7 +40,7 @@ def moe(
         if router is not None:
             logits = _product_in_float32(rows, router.weight)
     if router is not None:
-        ids, weights = choose_experts(logits, router, router.bias, pdl)
+        ids, weights = choose_experts(logits, router, pdl)
     assert ids is not None and weights is not None
     ids, weights = ids.contiguous(), weights.contiguous()
     if len(rows) == 1 or prefers_gemvs(ids.numel(), len(experts.up)):

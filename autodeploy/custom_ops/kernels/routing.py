@@ -78,15 +78,13 @@ def route_kernel(
         tl.store(weights + first + TOP_K + extra, 1.0)
 
 
-def choose_experts(
-    logits: Tensor, router: Router, bias: Tensor | None, pdl: bool
-) -> tuple[Tensor, Tensor]:
-    """As the reference, for contiguous float32 logits to which `bias` has yet to be added."""
+def choose_experts(logits: Tensor, router: Router, pdl: bool) -> tuple[Tensor, Tensor]:
+    """As the reference, for contiguous float32 logits that still lack the router's bias."""
     tokens, experts = logits.shape
     ids = logits.new_empty((tokens, router.top_k + router.shared), dtype=torch.int32)
     weights = logits.new_empty(ids.shape)
     route_kernel[(tokens,)](
-        logits, bias, router.correction, ids, weights, experts, router.top_k, router.sigmoid,
+        logits, router.bias, router.correction, ids, weights, experts, router.top_k, router.sigmoid,
         router.renormalise, router.scale, router.groups, router.top_groups, router.group_by_best,
         router.excluded, router.shared,
         power_of_two(router.groups), power_of_two(experts // router.groups),

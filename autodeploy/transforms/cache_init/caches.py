@@ -18,6 +18,6 @@ def add_cache(job: Job, site: Site) -> tuple[Node, Node]:
                 graph.placeholder(name).meta["val"] = example
     ids, *_, step, caches = graph.find_nodes(op="placeholder")
     shape = site.page_shape(job.config.kv_cache_config.tokens_per_block)
-    value(caches).append(value(ids).new_empty(1, *shape, dtype=site.dtype))
+    value(caches).append(value(ids).new_empty(1, *shape, dtype=site.cache_dtype))
     sites.append(site)
     return job.edit.call(operator.getitem, caches, len(sites) - 1), step

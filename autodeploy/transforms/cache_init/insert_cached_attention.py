@@ -23,9 +23,8 @@ def insert_cached_attention(job: Job) -> None:
         args = arguments(edit.at(node).anchor)
         width = max(value(args[name]).shape[-1] for name in "kv")
         q, k, v = (_widen(job, args[name], width) for name in "qkv")
-        site = AttentionSite(
-            value(q).shape[2], value(k).shape[2], width, value(k).dtype, args["options"]
-        )
+        heads, kv_heads, dtype = value(q).shape[2], value(k).shape[2], value(k).dtype
+        site = AttentionSite(heads, kv_heads, width, dtype, dtype, args["options"])
         out = edit.call(
             paged_attention, q, k, v, *add_cache(job, site), site.options, args["sinks"]
         )

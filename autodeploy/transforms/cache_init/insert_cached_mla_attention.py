@@ -62,6 +62,7 @@ def to_mla(
         raise Decline("the latent and the rotary key are not shared by all heads")
     if static_shape(value(latent)) != [1, -1, rank]:
         raise Decline("the latent is not one row for each token")
-    site = LatentSite(heads, rank, value(key).shape[-1], value(q).dtype, options)
+    dtype = value(q).dtype
+    site = LatentSite(heads, rank, value(key).shape[-1], dtype, dtype, options)
     cache, step = add_cache(job, site)
     return edit.call(paged_mla_attention, q, latent, key, expansion, cache, step, options.scale)

@@ -21,19 +21,17 @@ def fuse_gemms(job: Job) -> None:
         if node.kwargs.keys() <= {"bias"}:
             siblings[node.args[0]].append(node)
     for members in (members for members in siblings.values() if len(members) > 1):
-        edit = job.edit.at(members[0])
-        try:
-            fused = edit.call(linear, members[0].args[0], *stack_weights(edit, members))
-        except Decline as decline:
-            job.decline(members[0], str(decline))
-            continue
-        start = 0
-        for member in members:
-            end = start + value(member).shape[-1]
-            part = edit.at(member).call(torch.ops.aten.slice.Tensor, fused, -1, start, end, 1)
-            edit.replace(member, part)
-            start = end
-        job.report.matches += 1
+        with job.site(members[0]) as edit:
+            _merge(edit, members)
+
+
+def _merge(edit: Editor, members: list[Node]) -> None:
+    fused, start = edit.call(linear, members[0].args[0], *stack_weights(edit, members)), 0
+    for member in members:
+        end = start + value(member).shape[-1]
+        part = edit.at(member).call(torch.ops.aten.slice.Tensor, fused, -1, start, end, 1)
+        edit.replace(member, part)
+        start = end
 
 
 def stack_weights(edit: Editor, members: list[Node]) -> tuple[Node, Node | None]:

@@ -2,7 +2,6 @@ import operator
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from autodeploy.custom_ops import add_rms_norm, gated_activation, linear, moe, rms_norm, select_rows
@@ -42,9 +41,7 @@ def gather_logits_before_lm_head(job: Job) -> None:
         return selected[node]
 
     for node in sorted(tail - {selection}):
-        edit.at(node)
-        args, kwargs = map_arg((node.args, node.kwargs), select)
-        selected[node] = edit.call(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        selected[node] = edit.at(node).repeat(node, select)
     edit.replace(selection, selected[logits])
     job.report.matches += 1
 

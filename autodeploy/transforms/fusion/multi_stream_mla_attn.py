@@ -1,6 +1,6 @@
 from autodeploy.custom_ops import paged_mla_attention
 from autodeploy.graph.nodes import arguments
-from autodeploy.transforms import Decline, Job, Stage, register_pass
+from autodeploy.transforms import Job, Stage, register_pass
 from autodeploy.transforms.branches import mark_branch, private_ancestors
 
 
@@ -12,9 +12,5 @@ def multi_stream_mla_attn(job: Job) -> None:
     """
     for site in job.calls_of(paged_mla_attention):
         args = arguments(site)
-        try:
-            mark_branch(job.edit, site, private_ancestors(site, (args["latent"], args["key"])))
-        except Decline as decline:
-            job.decline(site, str(decline))
-        else:
-            job.report.matches += 1
+        with job.site(site) as edit:
+            mark_branch(edit, site, private_ancestors(site, (args["latent"], args["key"])))

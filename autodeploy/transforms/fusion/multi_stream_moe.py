@@ -14,12 +14,8 @@ def multi_stream_moe(job: Job) -> None:
     moe(x) + mlp(x)  ->  moe(x) + join(mlp(fork(x)))
     """
     for routed in job.calls_of(moe):
-        try:
-            mark_branch(job.edit, *_shared_experts(routed))
-        except Decline as decline:
-            job.decline(routed, str(decline))
-        else:
-            job.report.matches += 1
+        with job.site(routed) as edit:
+            mark_branch(edit, *_shared_experts(routed))
 
 
 def _shared_experts(node: Node) -> tuple[Node, list[Node]]:

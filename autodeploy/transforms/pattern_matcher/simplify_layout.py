@@ -1,6 +1,5 @@
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from autodeploy.custom_ops import gated_activation, rms_norm
 from autodeploy.graph.editor import Editor
@@ -74,7 +73,6 @@ def _keep_leading_axis(job: Job, node: Node) -> None:
         if static_shape(value(sources[flat])) != [1, *static_shape(value(flat))]:
             return
     if sources:
-        args, kwargs = map_arg((node.args, node.kwargs), lambda n: sources.get(n, n))
-        result = job.edit.at(node).call(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        result = job.edit.at(node).repeat(node, lambda n: sources.get(n, n))
         job.edit.replace(node, job.edit.reshape(result, static_shape(value(node))))
         job.report.matches += 1
