@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -56,3 +57,10 @@ def kernel_device(request):
 def half(kernel_device):
     """The interpreter's bfloat16 arithmetic is wrong, so there float16 stands in."""
     return torch.bfloat16 if kernel_device.type == "cuda" else torch.float16
+
+
+@pytest.fixture(params=["triton", "flashinfer"])
+def backend(request):
+    if importlib.util.find_spec(request.param) is None:
+        pytest.skip(f"needs {request.param}")
+    return request.param

@@ -27,9 +27,10 @@ def record_logits(llm):
 
 
 @torch.no_grad()
-def assert_within_yardstick(llm, model, batches, new_tokens=12):
+def assert_within_yardstick(llm, model, batches, new_tokens=12, exact_model=None):
     """`model` is in 16 bits. Each batch is judged on its prefills, and on its decodes."""
-    recorded, exact_model = record_logits(llm), copy.deepcopy(model).float()
+    recorded = record_logits(llm)
+    exact_model = (exact_model or copy.deepcopy(model)).to(model.device, torch.float32)
     for prompts in batches:
         ours, theirs, exact = [], [], []
         for result in llm.generate(prompts, greedy(new_tokens)):

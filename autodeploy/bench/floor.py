@@ -4,6 +4,7 @@ import time
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from autodeploy.custom_ops import linear
 from autodeploy.custom_ops.moe import choices_per_token
@@ -24,9 +25,9 @@ def bytes_per_token(module: GraphModule) -> int:
 
 
 def _share_read(weight: Node, user: Node) -> float:
-    if op_name(user) == "moe" and weight in arguments(user)["experts"]:
+    if op_name(user) == "moe" and weight in tree_leaves(arguments(user)["experts"]):
         return choices_per_token(fake_arguments(user)) / value(weight).shape[0]
-    return op_name(user) != "embedding"
+    return op_name(user) not in ("embedding", "lookup")
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -35,7 +36,7 @@ def read_bandwidth(device: torch.device) -> float:
     with on_device(device):
         vector = torch.randn(1, COLUMNS, dtype=dtype, device=device)
         matrix = vector.repeat(size // vector.nbytes, 1)
-        multiply = fastest(linear, Target.of(device), {"x": vector})
+        multiply = fastest(linear, Target.of(device), {"x": vector, "weight": matrix})
         timings: list[float] = []
         while len(timings) < 3 or sum(timings) < SECONDS:
             start = time.perf_counter()

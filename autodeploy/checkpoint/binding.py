@@ -9,32 +9,38 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from autodeploy.checkpoint.conversions import converted_recipes
-from autodeploy.checkpoint.recipes import Random, Recipe, Stored, Tensors
+from autodeploy.checkpoint.quantization.cache_scales import (
+    CACHE_SCALE,
+    CacheScales,
+    read_cache_scales,
+)
+from autodeploy.checkpoint.quantization.layer import FLOATS
+from autodeploy.checkpoint.quantization.reading import read_tensors
+from autodeploy.checkpoint.recipes import Concatenated, Random, Recipe, Stored, Tensors
+from autodeploy.checkpoint.source import Checkpoint
 from autodeploy.errors import CheckpointError
-
-UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def stored_recipes(
-    model: PreTrainedModel, tensors: Tensors, rename: bool, allow_extra_layers: bool
-) -> dict[str, Recipe]:
-    """Recipes for the model's state. `rename` applies transformers' loading conversions."""
-    state = model.state_dict()
-    if rename:
-        recipes = converted_recipes(model, state, tensors)
+    model: PreTrainedModel, checkpoint: Checkpoint, tensors: Tensors
+) -> tuple[dict[str, Recipe], CacheScales]:
+    """Recipes for the model's state, and for the scales of its KV cache."""
+    state, scales = model.state_dict(), {}
+    if checkpoint.model is None:
+        recipes = converted_recipes(model, state, read_tensors(tensors, checkpoint.scheme))
     else:
         recipes = {
             name: Stored(name, tuple(t.shape), state[name].dtype) for name, t in tensors.items()
         }
-    for name, recipe in list(recipes.items()):
-        if name in state:
-            _check(recipe, state[name], tensors)
-        elif _is_beside_the_point(model, name, allow_extra_layers):
-            del recipes[name]
-        else:
-            raise CheckpointError(
-                f"the checkpoint's tensor {recipe.name} has no place in the model"
-            )
+    for name in filter(recipes.__contains__, state):
+        _check(recipes[name], state[name], tensors)
+    for name in sorted(recipes.keys() - state.keys()):
+        spare = recipes.pop(name)
+        if _is_beside_the_point(model, name, checkpoint.lost_layers) or _is_idle(spare, tensors):
+            continue
+        if not CACHE_SCALE.fullmatch(name):
+            raise CheckpointError(f"the checkpoint's tensor {spare.name} has no place in the model")
+        scales[name] = spare
 
     for copy, original in _ties(model).items():
         if original not in recipes and copy in recipes:
@@ -44,15 +50,25 @@ def stored_recipes(
             copy not in recipes or _same(recipes[copy], recipes[original], tensors)
         ):
             recipes[copy] = recipes[original]
-    return recipes  # a missing tensor is an error only if the graph turns out to need it
+    # A missing tensor is an error only if the graph turns out to need it.
+    return recipes, read_cache_scales(scales, tensors)
+
+
+def _cast_names(recipe: Recipe) -> list[str]:
+    """The stored tensors that `recipe` takes as plain numbers."""
+    if isinstance(recipe, Concatenated):
+        return [name for part in recipe.parts for name in _cast_names(part)]
+    return [recipe.name] if isinstance(recipe, Stored) else []
 
 
 def _check(recipe: Recipe, wanted: Tensor, tensors: Tensors) -> None:
-    for key in recipe.stored_names():
-        if wanted.is_floating_point() and tensors[key].dtype not in UNQUANTIZED:
-            raise CheckpointError(f"{key} is stored as {tensors[key].dtype}, a quantized format")
+    for key in _cast_names(recipe):
+        if wanted.is_floating_point() and tensors[key].dtype not in FLOATS:
+            raise CheckpointError(
+                f"{key} is stored as {tensors[key].dtype}, in no format that autodeploy reads"
+            )
     if recipe.shape != wanted.shape:
-        merged = "" if isinstance(recipe, Stored) else ", merged with its like,"
+        merged = ", merged with its like," if isinstance(recipe, Concatenated) else ""
         raise CheckpointError(
             f"{recipe.name}{merged} has shape {list(recipe.shape)}, "
             f"but the config needs {list(wanted.shape)}"
@@ -83,6 +99,12 @@ def _same(first: Recipe, second: Recipe, tensors: Tensors) -> bool:
         return False
     a, b = tensors[first.name], tensors[second.name]
     return a.data_ptr() == b.data_ptr() or torch.equal(a, b)
+
+
+def _is_idle(recipe: Recipe, tensors: Tensors) -> bool:
+    """Whether it is the bias of zeros that GPTQ's tools give a layer that had none."""
+    module, _, suffix = recipe.name.rpartition(".")
+    return suffix == "bias" and f"{module}.qweight" in tensors and not tensors[recipe.name].any()
 
 
 def _is_beside_the_point(model: PreTrainedModel, name: str, allow_extra_layers: bool) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -16,29 +17,27 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from autodeploy.checkpoint.recipes import Concatenated, Recipe, Stacked, Stored, Tensors
+from autodeploy.checkpoint.recipes import Concatenated, Recipe, Stacked
 from autodeploy.errors import CheckpointError, UnsupportedModelError
 
 LAST_NUMBER = re.compile(r"\.(\d+)\.(?!.*\.\d+\.)")
 
 
 def converted_recipes(
-    model: PreTrainedModel, state: Mapping[str, Tensor], tensors: Tensors
+    model: PreTrainedModel, state: Mapping[str, Tensor], stored: Mapping[str, Recipe]
 ) -> dict[str, Recipe]:
     """A recipe for every stored tensor, under the name that the model would give it."""
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
     sources: dict[str, dict[str | None, list[Recipe]]] = defaultdict(lambda: defaultdict(list))
-    for key, tensor in tensors.items():
+    for key, recipe in stored.items():
         name, pattern = rename_source_key(
             key, renamings, converters, model.base_model_prefix, state
         )
         if name not in state and key in state:
             name, pattern = key, None
-        sources[name][pattern].append(
-            Stored(key, tuple(tensor.shape), state.get(name, tensor).dtype)
-        )
+        sources[name][pattern].append(replace(recipe, dtype=state.get(name, recipe).dtype))
 
     converter_of = {pattern: entry for entry in converters for pattern in entry.source_patterns}
     recipes = {}

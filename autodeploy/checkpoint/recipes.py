@@ -4,16 +4,21 @@ Passes rewrite recipes, and `materialize` is the only reader of tensors. A recip
 into its part of the finished weight, so fusing weights never makes a second copy on the device.
 """
 
+import functools
 import math
+import weakref
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+
+from autodeploy.formats import Quantized
+from autodeploy.formats.quantized import take_expert
 
 # A checkpoint's tensors by name. Those of a file are memory-mapped: only what is copied is read.
 Tensors = Mapping[str, Tensor]
@@ -40,6 +45,11 @@ class Recipe(ABC):
     def stored_names(self) -> list[str]:
         """The checkpoint's tensors that it reads."""
         return []
+
+    @property
+    def quantized(self) -> Quantized | None:
+        """If the weight can be held quantized, the recipes of its parts."""
+        return None
 
     @property
     def label(self) -> str:
@@ -76,9 +86,11 @@ class Random(Recipe):
 
 
 @dataclass(frozen=True)
-class Zeros(Recipe):
+class Filled(Recipe):
+    number: float
+
     def fill(self, out: Tensor, tensors: Tensors) -> None:
-        out.zero_()
+        out.fill_(self.number)
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,54 @@ class Table(Recipe):
 
 
 @dataclass(frozen=True)
+class Computed(Recipe):
+    """`function(*sources, *arguments)`, for a pure function that can be imported by its name."""
+
+    function: Callable[..., Tensor]
+    sources: tuple[Recipe, ...]
+    arguments: tuple[Any, ...]
+
+    @staticmethod
+    def of(
+        function: Any, shape: tuple[int, ...], dtype: torch.dtype, *sources: Recipe,
+        arguments: tuple[Any, ...] = (),
+    ) -> "Computed":  # fmt: skip
+        return Computed(sources[0].name, shape, dtype, function, sources, arguments)
+
+    def fill(self, out: Tensor, tensors: Tensors) -> None:
+        sources = [source.materialize(tensors, out.device) for source in self.sources]
+        out.copy_(self.function(*sources, *self.arguments))
+
+    def stored_names(self) -> list[str]:
+        return [name for source in self.sources for name in source.stored_names()]
+
+
+@dataclass(frozen=True)
+class Dequantized(Recipe):
+    """The weight that `parts` stand for. Passes treat it as any other, until one swaps them in."""
+
+    parts: Quantized
+
+    @staticmethod
+    def of(name: str, parts: Quantized) -> "Dequantized":
+        return Dequantized(name, parts.shape, parts.dtype, parts)
+
+    @property
+    def quantized(self) -> Quantized:
+        return self.parts._replace(dtype=self.dtype)
+
+    def fill(self, out: Tensor, tensors: Tensors) -> None:
+        parts = self.quantized.map(lambda part: part.materialize(tensors, out.device))
+        for index, matrix in enumerate(out if out.ndim == 3 else [out]):
+            blocks = (take_expert(parts, index) if out.ndim == 3 else parts).row_blocks()
+            for block, piece in zip(blocks, matrix.split(blocks[0].shape[0]), strict=True):
+                piece.copy_(block.dequantize())
+
+    def stored_names(self) -> list[str]:
+        return [name for part in self.parts.parts if part for name in part.stored_names()]
+
+
+@dataclass(frozen=True)
 class Concatenated(Recipe):
     parts: tuple[Recipe, ...]
     dim: int
@@ -117,7 +177,23 @@ class Concatenated(Recipe):
         _check_alike(parts, lambda shape: shape[:dim] + shape[dim:][1:])
         shape = list(parts[0].shape)
         shape[dim] = sum(part.shape[dim] for part in parts)
-        return Concatenated(parts[0].name, tuple(shape), parts[0].dtype, parts, dim)
+        return Concatenated(parts[0].name, tuple(shape), _widest(parts), parts, dim)
+
+    def __post_init__(self) -> None:
+        self.quantized  # noqa: B018 (it raises ValueError if the parts' formats do not merge)
+
+    @functools.cached_property
+    def quantized(self) -> Quantized | None:
+        axis = self.dim % len(self.shape) - len(self.shape)
+        _check_storage(self.parts, same_order=axis == -2)
+        if (first := self.parts[0].quantized) is None:
+            return None
+        if axis == -1:
+            raise ValueError(f"{self.name} is quantized, so its columns cannot be merged")
+        columns = zip(*(part.quantized.parts for part in self.parts), strict=True)  # type: ignore[union-attr]
+        merged = [alike[0] and self.of(*alike, dim=len(self.shape) + axis) for alike in columns]
+        parts = Quantized(first.format, self.dtype, *merged)
+        return parts._replace(order=first.order) if axis == -2 else parts
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         pieces = out.split([part.shape[self.dim] for part in self.parts], self.dim)
@@ -135,7 +211,7 @@ class Stacked(Concatenated):
     @staticmethod
     def of(*parts: Recipe, dim: int = 0) -> "Stacked":
         _check_alike(parts, lambda shape: shape)
-        return Stacked(parts[0].name, (len(parts), *parts[0].shape), parts[0].dtype, parts, 0)
+        return Stacked(parts[0].name, (len(parts), *parts[0].shape), _widest(parts), parts, 0)
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         for part, piece in zip(self.parts, out, strict=True):
@@ -149,6 +225,22 @@ def _check_alike(parts: tuple[Recipe, ...], key: Callable[[tuple[int, ...]], obj
             raise ValueError(" cannot be merged with ".join(shapes))
 
 
+def _check_storage(parts: tuple[Recipe, ...], same_order: bool) -> None:
+    first = parts[0].quantized
+    for part in parts:
+        formats = [p.format if p else "no quantized format" for p in (part.quantized, first)]
+        if formats[0] != formats[1]:
+            raise ValueError(f"{part.name} is in {formats[0]}, and {parts[0].name} in {formats[1]}")
+        if first and part.quantized:
+            orders = part.quantized.order, first.order
+            if orders[0] != orders[1] and (same_order or None in orders):
+                raise ValueError(f"{part.name} and {parts[0].name} order their columns differently")
+
+
+def _widest(parts: tuple[Recipe, ...]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, {part.dtype for part in parts})
+
+
 @dataclass(frozen=True)
 class Rearranged(Recipe):
     """The values of `source` in another order."""
@@ -156,8 +248,11 @@ class Rearranged(Recipe):
     source: Recipe
 
     @classmethod
-    def of(cls, source: Recipe) -> Self:
+    def of(cls, source: Recipe) -> Recipe:
         return cls(source.name, source.shape, source.dtype, source)
+
+    def fill(self, out: Tensor, tensors: Tensors) -> None:
+        self.source.fill(out, tensors)
 
     def stored_names(self) -> list[str]:
         return self.source.stored_names()
@@ -168,7 +263,9 @@ class Transposed(Rearranged):
     """With the last two dimensions swapped."""
 
     @classmethod
-    def of(cls, source: Recipe) -> Self:
+    def of(cls, source: Recipe) -> Recipe:
+        if isinstance(source, Transposed):
+            return replace(source.source, dtype=source.dtype)
         *leading, rows, columns = source.shape
         return cls(source.name, (*leading, columns, rows), source.dtype, source)
 
@@ -180,6 +277,11 @@ class Transposed(Rearranged):
 class Deinterleaved(Rearranged):
     """With the even entries of the second dimension before the odd ones."""
 
+    @property
+    def quantized(self) -> Quantized | None:
+        parts = self.source.quantized
+        return parts and parts.map(self.of, keep_order=True)
+
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         self.source.fill(out, tensors)
         for entry in out:  # one at a time, so the temporary copy is small
@@ -190,8 +292,20 @@ class Deinterleaved(Rearranged):
 class OneDnnPacked(Rearranged):
     """In the blocked layout that oneDNN multiplies fastest. Nothing else can read it."""
 
-    def fill(self, out: Tensor, tensors: Tensors) -> None:
-        self.source.fill(out, tensors)
-
     def materialize(self, tensors: Tensors, device: torch.device) -> Tensor:
         return torch.ops.mkldnn._reorder_linear_weight(super().materialize(tensors, device))
+
+
+@dataclass(frozen=True)
+class OnHost(Rearranged):
+    """In pinned host memory, which a GPU's kernels can read."""
+
+    on_host = True
+
+    def materialize(self, tensors: Tensors, device: torch.device) -> Tensor:
+        # Pinned in place, since torch's pinned allocator rounds sizes up to a power of two.
+        out, runtime = super().materialize(tensors, torch.device("cpu")), torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(out.data_ptr(), out.nbytes, 0))
+        storage = out.untyped_storage()  # the callback keeps it until it is unpinned
+        weakref.finalize(out, lambda: runtime.cudaHostUnregister(storage.data_ptr()))
+        return out

@@ -11,6 +11,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from autodeploy.checkpoint.files import locate, open_tensors
+from autodeploy.checkpoint.quantization.scheme import Scheme, read_scheme
 from autodeploy.checkpoint.recipes import Tensors
 from autodeploy.config import Config
 from autodeploy.errors import CheckpointError, ConfigError, UnsupportedModelError
@@ -26,6 +27,7 @@ class Checkpoint:
     folder: Path | None  # None if the user passed a model object
     model: PreTrainedModel | None  # that object, which is only ever read
     lost_layers: bool  # whether `model_kwargs` left the model fewer layers than are stored
+    scheme: Scheme
 
     def open_tensors(self) -> Tensors:
         if self.model is None:
@@ -56,28 +58,28 @@ class Checkpoint:
 
 
 def open_checkpoint(model: object, settings: Config) -> Checkpoint:
-    lost_layers = False
+    lost_layers, scheme = False, Scheme()
     if isinstance(model, PreTrainedModel):
         if settings.model_kwargs:
             raise ConfigError("model_kwargs cannot change a model object; pass its id or folder")
         name, folder, config = type(model).__name__, None, model.config
         generation_config = getattr(model, "generation_config", None)
+        if getattr(config, "quantization_config", None):  # its layers are the quantizer's own
+            raise UnsupportedModelError(f"this {name} is quantized; pass its id or folder instead")
     elif isinstance(model, str | os.PathLike) and os.fspath(model):
         name, model = os.fspath(model), None
         folder = locate(name)
         config, generation_config = _read_config(name, folder, settings), None
         stored_layers = _layer_count(config)
         _override(config, settings.model_kwargs, "model_kwargs")
-        lost_layers = _layer_count(config) < stored_layers
+        lost_layers, scheme = _layer_count(config) < stored_layers, read_scheme(config, folder)
         if (folder / "generation_config.json").exists():
             with _reading(f"generation_config.json of {name}"):
                 generation_config = GenerationConfig.from_pretrained(folder)
     else:
         raise CheckpointError(f"expected a hub id, a folder or a transformers model, not {model!r}")
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedModelError(f"{name} is quantized; only 16-bit and 32-bit weights load")
     generation_config = generation_config or GenerationConfig.from_model_config(config)
-    return Checkpoint(name, config, generation_config, folder, model, lost_layers)
+    return Checkpoint(name, config, generation_config, folder, model, lost_layers, scheme)
 
 
 def _read_config(name: str, folder: Path, settings: Config) -> Any:

@@ -2,6 +2,8 @@
 
 device: auto
 dtype: auto
+quantization: null
+host_embeddings: []
 attn_backend: auto
 compile_backend: torch-cudagraph
 
@@ -30,16 +32,19 @@ plugins: []
 # The pipeline. Stages run in a fixed order, and a stage's passes in the order listed here.
 transforms:
   # pattern_matcher
+  quantize_weights: {}
   match_linear_pattern: {}
   match_rmsnorm_pattern: {}
   match_rope_pattern: {}
   match_gelu_pattern: {}
   match_swiglu_pattern: {}
+  match_nvfp4_swiglu_pattern: {}
   match_moe_pattern: {}
   simplify_layout: {}
   # cache_init
   insert_cached_mla_attention: {}
   insert_cached_attention: {}
+  set_cache_dtype: {}
   # fusion
   tabulate_positions: {}
   fold_mla_prologue: {}
@@ -47,6 +52,7 @@ transforms:
   multi_stream_moe: {enabled: false}
   multi_stream_mla_attn: {enabled: false}
   fuse_swiglu: {}
+  fuse_nvfp4_swiglu: {}
   fuse_gemms: {}
   fold_activation: {}
   fold_shared_expert: {}
@@ -56,6 +62,8 @@ transforms:
   fold_qk_norm: {}
   fold_norm: {}
   gather_logits_before_lm_head: {}
+  keep_weights_quantized: {}
+  offload_embeddings: {}
   select_kernels: {}
   schedule_streams: {}
   enable_dependent_launch: {}

@@ -12,11 +12,16 @@ def _reject_bool(value: object) -> object:
     return value
 
 
+def _dtype_name(value: object) -> str:
+    name = str(value).removeprefix("torch.")
+    return "fp8" if name in ("float8_e4m3fn", "fp8_e4m3") else name
+
+
 Count = Annotated[int, BeforeValidator(_reject_bool), Field(gt=0)]
 Device = Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
-Dtype = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
-    BeforeValidator(lambda value: str(value).removeprefix("torch.")),
+Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
+CacheDtype = Annotated[
+    Literal["auto", "fp8", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)
 ]
 AttentionBackend = Annotated[
     Literal["auto", "torch", "triton", "flashinfer"],
@@ -31,7 +36,7 @@ class Section(BaseModel):
 
 
 class KVCacheConfig(Section):
-    dtype: Literal["auto"]
+    dtype: CacheDtype
     tokens_per_block: Annotated[Count, Field(le=4096)]
     max_tokens: Count | None
     free_gpu_memory_fraction: Annotated[float, BeforeValidator(_reject_bool), Field(gt=0, le=1)]
@@ -46,6 +51,8 @@ class CudaGraphConfig(Section):
 class Config(Section):
     device: Device
     dtype: Dtype
+    quantization: Literal["fp8", "nvfp4"] | None
+    host_embeddings: list[str]
     attn_backend: AttentionBackend
     compile_backend: Literal["torch-simple", "torch-cudagraph", "torch-compile", "torch-opt"]
     max_seq_len: Annotated[Count, Field(ge=2)] | None

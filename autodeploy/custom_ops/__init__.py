@@ -13,6 +13,7 @@ from autodeploy.custom_ops.rope import Rotation, rope
 from autodeploy.custom_ops.routing import Router
 from autodeploy.custom_ops.select_rows import select_rows
 from autodeploy.custom_ops.streams import fork, join
+from autodeploy.custom_ops.weights import dequantize, lookup
 
 __all__ = [
     "AttentionOptions",
@@ -22,11 +23,13 @@ __all__ = [
     "Router",
     "add_rms_norm",
     "attention",
+    "dequantize",
     "expert_linear",
     "fork",
     "gated_activation",
     "join",
     "linear",
+    "lookup",
     "moe",
     "paged_attention",
     "paged_mla_attention",

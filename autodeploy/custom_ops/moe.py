@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from autodeploy.custom_ops.expert_linear import Multiply, grouped_by_expert
+from autodeploy.custom_ops.expert_linear import grouped_by_expert
 from autodeploy.custom_ops.linear import ONEDNN_SUPPORT, epilogue, prologue
 from autodeploy.custom_ops.registry import (
     Arguments,
@@ -18,6 +17,7 @@ from autodeploy.custom_ops.registry import (
 )
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.routing import Router, route
+from autodeploy.custom_ops.weights import Multiply, kernel_objection, multiply
 
 
 class Experts(NamedTuple):
@@ -47,8 +47,12 @@ def _scratch(args: Arguments) -> Scratch:
     return Scratch(choices_per_token(args) * (hidden + width) * args["x"].dtype.itemsize)
 
 
+def _check_triton(args: Arguments) -> str | None:
+    return kernel_objection(args["experts"].up) or kernel_objection(args["experts"].down)
+
+
 @custom_op(
-    triton_implementation("kernels.moe"),
+    triton_implementation("kernels.moe", _check_triton),
     Implementation("onednn", f"{__package__}.onednn", ONEDNN_SUPPORT),
     fake=_fake,
     syncs=True,
@@ -69,7 +73,7 @@ def moe(
     The choice is either given, as `ids` and `weights` [tokens, top_k], or made by `router`.
     With `addend`, the sum is returned as a second result, as by `linear`.
     """
-    return mix(F.linear, x, experts, ids, weights, router, addend, norm, residual)
+    return mix(multiply, x, experts, ids, weights, router, addend, norm, residual)
 
 
 def mix(
@@ -88,13 +92,14 @@ def mix(
     if router is not None:
         ids, weights = route(rows, router)
     assert ids is not None and weights is not None
-    hidden = grouped_by_expert(rows, ids, experts.up, experts.up_bias, multiply)
+    product = grouped_by_expert(ids, multiply)
+    hidden = product(rows, experts.up, experts.up_bias)
     if experts.limit is None:
         hidden = epilogue(hidden, experts.activation, experts.gated, None)
     else:
         gate, up = hidden.clamp(max=experts.limit).chunk(2, -1)
         hidden = gate * torch.sigmoid(experts.alpha * gate) * (up.clamp(min=-experts.limit) + 1)
-    outputs = grouped_by_expert(hidden, ids, experts.down, experts.down_bias, multiply)
+    outputs = product(hidden, experts.down, experts.down_bias)
     y = (outputs.unflatten(0, ids.shape) * weights[..., None]).sum(1).to(x.dtype).view(x.shape)
     y = y if residual is None else y + residual
     return y if addend is None else (y, total)

@@ -7,9 +7,10 @@ from autodeploy.custom_ops.linear import epilogue, prologue
 from autodeploy.custom_ops.moe import Experts, mix
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.routing import Router
+from autodeploy.formats import Matrix
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def multiply(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 

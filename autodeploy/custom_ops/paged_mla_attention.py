@@ -3,15 +3,17 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions, attention
 from autodeploy.custom_ops.backends import MLA_BACKENDS
+from autodeploy.custom_ops.paged_attention import from_cache, to_cache
 from autodeploy.custom_ops.registry import Arguments, Scratch, custom_op
 from autodeploy.custom_ops.rms_norm import Norm, rms_norm
 from autodeploy.custom_ops.rope import Rotation, rope
 from autodeploy.custom_ops.step import Step
+from autodeploy.custom_ops.weights import multiply
+from autodeploy.formats import Matrix
 
 
 class LatentSite(NamedTuple):
@@ -31,7 +33,7 @@ class LatentSite(NamedTuple):
 
 def _fake(args: Arguments) -> Tensor:
     q = args["q"]
-    return q.new_empty(*q.shape[:3], split_expansion(args["expansion"], q, args["key"])[1].shape[1])
+    return q.new_empty(*q.shape[:3], head_sizes(args["expansion"], q, args["key"])[1])
 
 
 def _scratch(args: Arguments) -> Scratch:
@@ -44,7 +46,7 @@ def paged_mla_attention(
     q: Tensor,
     latent: Tensor,
     key: Tensor,
-    expansion: Tensor,
+    expansion: Matrix,
     cache: Tensor,
     step: Step,
     scale: float,
@@ -59,15 +61,20 @@ def paged_mla_attention(
     the output instead of applying it to the cache.
     """
     q = write_latents(q, latent, key, cache, step, norm, rotation)
-    heads, rank, plain = q.shape[2], latent.shape[-1], q.shape[3] - key.shape[3]
-    out = q.new_zeros(*q.shape[:3], len(expansion) // heads - plain)
+    out = q.new_zeros(*q.shape[:3], head_sizes(expansion, q, key)[1])
     for tokens, pages, length in step.sequences():
-        cached = cache[pages].view(1, -1, 1, cache.shape[-1])[:, :length]
-        expanded = F.linear(cached[..., :rank], expansion).view(1, length, heads, -1)
-        keys = torch.cat((expanded[..., :plain], cached[..., rank:].expand(-1, -1, heads, -1)), -1)
-        values = expanded[..., plain:]
-        out[:, tokens] = attention(q[:, tokens], keys, values, AttentionOptions(scale))
+        keys, values = expand(cache[pages].flatten(0, -2)[:length], expansion, q)
+        out[:, tokens] = attention(q[:, tokens], keys[None], values[None], AttentionOptions(scale))
     return out
+
+
+def expand(entries: Tensor, expansion: Matrix, q: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values [tokens, heads, width] from rows of the cache."""
+    (_, _, heads, width), rank = q.shape, expansion.shape[1]
+    latents, rotary = from_cache(entries, q.dtype).tensor_split([rank], -1)
+    expanded = multiply(latents, expansion, None).unflatten(1, (heads, -1))
+    plain, values = expanded.tensor_split([width - rotary.shape[-1]], -1)
+    return torch.cat((plain, rotary[:, None].expand(-1, heads, -1)), -1), values
 
 
 def write_latents(
@@ -86,11 +93,17 @@ def write_latents(
         q = torch.cat((q[..., :plain], rope(q[..., plain:], rotation)), -1)
         key = rope(key, rotation)
     entries = torch.cat((latent[0], key[0, :, 0]), -1)
-    cache.view(-1, cache.shape[-1])[step.device.cache_slots] = entries
+    cache.view(-1, cache.shape[-1])[step.device.cache_slots] = to_cache(entries, cache)
     return q
 
 
-def split_expansion(expansion: Tensor, q: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+def head_sizes(expansion: Matrix, q: Tensor, key: Tensor) -> tuple[int, int]:
+    """How many of each head's rows in `expansion` make its plain key, and then its value."""
+    plain = q.shape[3] - key.shape[3]
+    return plain, expansion.shape[0] // q.shape[2] - plain
+
+
+def split_expansion(expansion: Tensor, heads: int, plain: int) -> tuple[Tensor, Tensor]:
     """Views of each head's rows: [heads, plain, rank] for keys, [heads, value, rank] for values."""
-    by_head, plain = expansion.view(q.shape[2], -1, expansion.shape[1]), q.shape[3] - key.shape[3]
+    by_head = expansion.view(heads, -1, expansion.shape[1])
     return by_head[:, :plain], by_head[:, plain:]

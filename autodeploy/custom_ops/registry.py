@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
+from autodeploy.formats.codes import E4M3
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A tensor inside a tuple of settings. While passes run, it is that tensor's node in the graph.
@@ -17,6 +19,7 @@ Operand: TypeAlias = Any
 # An op's arguments by name. While compiling, the tensors among them are fake.
 Arguments = Mapping[str, Any]
 Check = Callable[[Arguments], str | None]  # gives an objection, or None
+Capabilities = Collection[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,21 @@ class Support:
     """Exactly what an implementation can run. A field left at None restricts nothing."""
 
     device: str | None = None
-    capabilities: Collection[tuple[int, int]] | None = None
+    capabilities: Capabilities | None = None
     dtypes: Collection[torch.dtype] | None = None  # of the op's first argument
     packages: Collection[str] = ()
     check: Check | None = None  # head sizes and features
+    fp8_capabilities: Capabilities | None = None  # if fewer, when an argument is in FP8
 
     def objection(self, target: Target, arguments: Arguments) -> str | None:
         """Why this call cannot run on `target`, or None if it can."""
         dtype = next(iter(arguments.values())).dtype
         if self.device not in (None, target.device.type):
             return f"it runs on {self.device}, not {target.device.type}"
-        if self.capabilities is not None and target.capability not in self.capabilities:
-            built = ", ".join(map(_dotted, sorted(self.capabilities)))
+        has_fp8 = any(getattr(x, "dtype", None) == E4M3 for x in arguments.values())
+        capabilities = (has_fp8 and self.fp8_capabilities) or self.capabilities
+        if capabilities is not None and target.capability not in capabilities:
+            built = ", ".join(map(_dotted, sorted(capabilities)))
             return f"it needs compute capability {built}, not {_dotted(target.capability or ())}"
         if self.dtypes is not None and dtype not in self.dtypes:
             return f"it has no {dtype} kernel"
@@ -127,7 +133,7 @@ TRITON_CAPABILITIES = ((8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)
 def triton_implementation(
     module: str,
     check: Check | None = None,
-    capabilities: Collection[tuple[int, int]] = TRITON_CAPABILITIES,
+    capabilities: Capabilities = TRITON_CAPABILITIES,
 ) -> Implementation:
     """Declare one of our own Triton implementations; `module` is relative to `custom_ops`."""
     dtypes = (*HALF_DTYPES, torch.float32)

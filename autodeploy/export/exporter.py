@@ -3,12 +3,14 @@
 import copy
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.fx import GraphModule
 
 from autodeploy.checkpoint.binding import random_recipes, stored_recipes
+from autodeploy.checkpoint.quantization.cache_scales import CacheScales
+from autodeploy.checkpoint.quantization.scheme import Scheme
 from autodeploy.checkpoint.recipes import Recipe, Stored, Tensors
 from autodeploy.checkpoint.source import Checkpoint
 from autodeploy.config import Config
@@ -33,6 +35,8 @@ class Exported:
     tensors: Tensors  # what the graph's recipes read
     max_seq_len: int  # the graph is right up to this length
     vocab_size: int
+    scheme: Scheme = field(default_factory=Scheme)  # the quantization that the config declares
+    cache_scales: CacheScales = field(default_factory=dict)
 
     def copy_graph(self) -> GraphModule:
         """A graph for passes to rewrite, so that one export can serve several pipelines."""
@@ -46,15 +50,16 @@ def export_model(checkpoint: Checkpoint, settings: Config, dtype: torch.dtype) -
         graph = canonical_graph(model, max_seq_len)
 
     # A model that is refused has been by now, before its weights are downloaded.
+    tensors: Tensors = {}
+    cache_scales: CacheScales = {}
     if settings.skip_loading_weights:
-        tensors: Tensors = {}
         recipes = random_recipes(model)
     else:
         tensors = checkpoint.open_tensors()
-        recipes = stored_recipes(model, tensors, checkpoint.model is None, checkpoint.lost_layers)
+        recipes, cache_scales = stored_recipes(model, checkpoint, tensors)
     _bind(graph, recipes)
     vocab_size = value(graph.graph.output_node().all_input_nodes[0]).shape[-1]
-    return Exported(graph, tensors, max_seq_len, vocab_size)
+    return Exported(graph, tensors, max_seq_len, vocab_size, checkpoint.scheme, cache_scales)
 
 
 def _max_seq_len(checkpoint: Checkpoint, requested: int | None) -> int:

@@ -12,10 +12,9 @@ from autodeploy import (
     CheckpointError,
     ConfigError,
     RequestError,
-    UnsupportedModelError,
     auto_deploy,
 )
-from autodeploy.checkpoint.recipes import Concatenated, Random, Stored, Transposed, Zeros
+from autodeploy.checkpoint.recipes import Concatenated, Filled, Random, Stored, Transposed
 from autodeploy.checkpoint.source import open_checkpoint
 from autodeploy.config import Config, Layers
 from autodeploy.export.skeleton import build_skeleton
@@ -124,12 +123,6 @@ def test_a_malformed_file_is_a_checkpoint_error(folder, name):
 def test_what_is_not_a_model_is_refused(model):
     with pytest.raises(CheckpointError, match="folder"):
         auto_deploy(model)
-
-
-def test_a_quantized_checkpoint_is_refused(folder):
-    edit_config(folder, quantization_config={"quant_method": "awq"})
-    with pytest.raises(UnsupportedModelError, match="quantized"):
-        auto_deploy(folder)
 
 
 def test_code_in_a_checkpoint_runs_only_when_trusted(folder, monkeypatch):
@@ -269,7 +262,7 @@ def test_random_weights_have_the_stated_scales_whatever_is_fused(folder):
 def test_recipes_compose():
     stored = torch.randn(3, 2)
     random = Random("r", (4, 2), torch.float16, 0.0, 1.0)
-    parts = Stored("a", (3, 2), torch.float16), Zeros("z", (1, 2), torch.float16), random
+    parts = Stored("a", (3, 2), torch.float16), Filled("z", (1, 2), torch.float16, 0), random
     cpu = torch.device("cpu")
     found = Transposed.of(Concatenated.of(*parts)).materialize({"a": stored}, cpu)
     expected = torch.cat((stored.half(), torch.zeros(1, 2).half(), random.materialize({}, cpu))).T

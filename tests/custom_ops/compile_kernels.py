@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from autodeploy import build_graph
+from autodeploy.config import parse_assignment
 from autodeploy.custom_ops.backends.triton_backend import Planner
 from autodeploy.custom_ops.kernels.floors import token_floors
 from autodeploy.custom_ops.kernels.penalties import penalise
@@ -37,14 +38,17 @@ def compile_instead_of_launching(capability, compiled):
     run, triton.JITFunction.run = triton.JITFunction.run, compile_only
 
 
-def run_steps(folder, capability):
+def run_steps(folder, capability, *assignments):
     meta = torch.device("meta")
     settings = {"model_kwargs": {"num_hidden_layers": 2}, "max_seq_len": 4096}
-    graph, _ = build_graph(folder, capability=divmod(capability, 10), **settings)
+    graph, _ = build_graph(
+        folder, [*map(parse_assignment, assignments)], capability=divmod(capability, 10), **settings
+    )
     sites = graph.meta["attention_sites"]
     caches = [torch.empty(2, *s.page_shape(32), dtype=s.cache_dtype, device=meta) for s in sites]
     buffer = StepBuffer(StepShape(2048, 256, 256, 8), 256, 1, 32, meta)
-    for shape in (StepShape(1, 1, 1, 0), StepShape(16, 16, 16, 8), StepShape(2048, 1, 0, 1)):
+    shapes = StepShape(1, 1, 1, 0), StepShape(16, 16, 16, 8), StepShape(2048, 1, 0, 1)
+    for shape in shapes:
         inputs, paging = buffer.views(shape)
         step = buffer.stage([], shape, paging)
         step.plan = Planner(sites, 32, 256, meta).plan(step, captured=True)
@@ -78,5 +82,5 @@ def resources(kernel):
 if __name__ == "__main__":
     kernels = set()
     compile_instead_of_launching(int(sys.argv[2]), kernels)
-    run_steps(sys.argv[1], int(sys.argv[2]))
+    run_steps(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
     print(json.dumps([resources(kernel) for kernel in kernels]))

@@ -27,7 +27,7 @@ def test_kernels_compile_and_fit(model, capability):
     )
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    families = {"gemv", "skinny", "norm"}
+    families = {"gemv", "gemm", "norm"}
     families |= {"latent", "merge"} if "glm" in model else {"write_cache", "prefill", "decode"}
     families |= (
         {"route", "expert_up", "grouped"} if "3b" in model or "glm" in model else {"activation"}

@@ -10,6 +10,7 @@ from autodeploy import custom_ops as ops
 from autodeploy.custom_ops import AttentionOptions
 from autodeploy.custom_ops.backends.chunks import split_chunks
 from autodeploy.custom_ops.paged_attention import AttentionSite
+from autodeploy.formats.codes import E4M3, to_e4m3
 from tests.custom_ops.steps import PAGE, check_steps, needs_flashinfer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -44,8 +45,11 @@ CASES = {
 }
 
 
-def check(backend, name, device, dtype, op=None, **options):
-    case = CASES[name]
+def check(backend, name, device, dtype, op=None, cache_dtype=None, **options):
+    case, cache_scales = CASES[name], None
+    if cache_dtype == E4M3:  # the smallest leaves its largest values beyond FP8's range
+        cache_scales = torch.tensor([[0.05, 8], [8, 0.004]], device=device)[:, : case.kv_heads]
+        cache_scales = cache_scales.contiguous()
     widths = [n * case.head_dim for n in (case.heads, case.kv_heads, case.kv_heads)]
     widths += [case.rotary] * 2
     sinks = torch.randn(case.heads, device=device).to(dtype) * 3 if case.sinks else None
@@ -62,14 +66,20 @@ def check(backend, name, device, dtype, op=None, **options):
         q, k, v, norms, rotation = split(rows)
         q, k = map(ops.rms_norm, (q, k), norms) if case.norm else (q, k)
         q, k = (ops.rope(x, rotation) if rotation else x for x in (q, k))
+        if cache_scales is not None:
+            planes = zip((k, v), cache_scales[..., None], strict=True)
+            k, v = (to_e4m3(x.to(dtype) / scale).float() * scale for x, scale in planes)
+        elif cache_dtype is not None:
+            k, v = (x.to(cache_dtype).float() for x in (k, v))
         return ops.attention(q, k, v, case.options, sinks)
 
     def paged(module, rows, cache, step):
         q, k, v, norms, rotation = split(rows)
         attend = op or module.paged_attention
-        return attend(q, k, v, cache, step, case.options, sinks, *norms, rotation)
+        return attend(q, k, v, cache, step, case.options, sinks, *norms, rotation, cache_scales)
 
-    site = AttentionSite(case.heads, case.kv_heads, case.head_dim, dtype, dtype, case.options)
+    sizes = case.heads, case.kv_heads, case.head_dim
+    site = AttentionSite(*sizes, dtype, cache_dtype or dtype, case.options)
     check_steps(backend, site, device, sum(widths), paged, whole, **options)
 
 
@@ -82,6 +92,28 @@ def test_plain_torch(backend, name):
 @pytest.mark.parametrize("name", CASES)
 def test_triton(kernel_device, half, name):
     check("triton", name, kernel_device, half)
+
+
+@pytest.mark.parametrize("cache_dtype", [E4M3, torch.float16])
+@pytest.mark.parametrize("backend", ["reference", "torch"])
+def test_plain_torch_with_a_narrower_cache(backend, cache_dtype):
+    check(backend, "long_window", CPU, torch.float32, cache_dtype=cache_dtype)
+
+
+@pytest.mark.parametrize("name", ["plain", "long_window", "seven_on_one"])
+def test_triton_with_an_fp8_cache(kernel_device, half, name, short_is_long):
+    check("triton", name, kernel_device, half, cache_dtype=E4M3)
+
+
+def test_triton_in_float32_with_a_16_bit_cache(kernel_device):
+    check("triton", "plain", kernel_device, torch.float32, cache_dtype=torch.float16)
+
+
+@pytest.mark.gpu
+@needs_flashinfer
+@pytest.mark.parametrize("name", ["plain", "sinks"])
+def test_flashinfer_with_an_fp8_cache(name):
+    check("flashinfer", name, GPU, torch.bfloat16, cache_dtype=E4M3)
 
 
 @pytest.mark.parametrize("name", ["long_window", "head_24"])

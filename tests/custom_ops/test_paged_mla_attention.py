@@ -6,7 +6,10 @@ import torch.nn.functional as F
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.paged_mla_attention import LatentSite
+from autodeploy.custom_ops.weights import dense
+from autodeploy.formats.codes import E4M3, to_e4m3
 from tests.custom_ops.steps import PAGE, check_steps, needs_flashinfer
+from tests.custom_ops.weights import quantized
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -18,10 +21,12 @@ SIZES = {
 }
 
 
-def check(backend, name, device, dtype, prologue=True, **options):
+def check(backend, name, device, dtype, prologue=True, format=None, cache_dtype=None, **options):
     heads, rank, plain, rotary, value = SIZES[name]
     widths = [heads * (plain + rotary), rank, rotary, rotary, rotary]
     expansion = (torch.randn(heads * (plain + value), rank, device=device) * rank**-0.5).to(dtype)
+    stored = expansion if format is None else quantized(expansion, format)
+    expansion = dense(stored)
     scale = ops.AttentionOptions(1.5 * (plain + rotary) ** -0.5)
     norm_weight = (1 + torch.randn(rank, device=device) / 5).to(dtype)
 
@@ -36,6 +41,8 @@ def check(backend, name, device, dtype, prologue=True, **options):
         if prologue:
             q = torch.cat((q[..., :plain], ops.rope(q[..., plain:], rotation)), -1)
             latent, key = ops.rms_norm(latent, norm), ops.rope(key, rotation)
+        if cache_dtype == E4M3:
+            latent, key = to_e4m3(latent).float(), to_e4m3(key).float()
         k, v = (
             F.linear(latent, expansion.float()).unflatten(-1, (heads, -1)).split([plain, value], -1)
         )
@@ -43,11 +50,9 @@ def check(backend, name, device, dtype, prologue=True, **options):
 
     def paged(module, rows, cache, step):
         q, latent, key, *parts = split(rows)
-        return module.paged_mla_attention(
-            q, latent, key, expansion, cache, step, scale.scale, *parts
-        )
+        return module.paged_mla_attention(q, latent, key, stored, cache, step, scale.scale, *parts)
 
-    site = LatentSite(heads, rank, rotary, dtype, dtype, scale)
+    site = LatentSite(heads, rank, rotary, dtype, cache_dtype or dtype, scale)
     check_steps(backend, site, device, sum(widths), paged, whole, **options)
 
 
@@ -59,6 +64,23 @@ def test_plain_torch(backend, prologue):
 
 def test_triton(kernel_device, half):
     check("triton", "small", kernel_device, half)
+
+
+@pytest.mark.parametrize("backend", ["reference", "torch"])
+def test_plain_torch_with_quantized_weights_and_cache(backend):
+    check(backend, "small", CPU, torch.float32, False, "nvfp4", E4M3)
+
+
+@pytest.mark.parametrize(("format", "cache_dtype"), [("block_fp8", E4M3), ("nvfp4", None)])
+def test_triton_with_quantized_weights_and_cache(kernel_device, half, format, cache_dtype):
+    for name in ["small"] if kernel_device == CPU else ["small", "glm"]:
+        check("triton", name, kernel_device, half, False, format, cache_dtype)
+
+
+@pytest.mark.gpu
+@needs_flashinfer
+def test_flashinfer_with_quantized_weights_and_cache():
+    check("flashinfer", "glm", GPU, torch.bfloat16, False, "block_fp8", E4M3)
 
 
 def test_triton_expands_a_long_prompt(kernel_device, half, short_is_long):

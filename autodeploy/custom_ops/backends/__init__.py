@@ -5,18 +5,21 @@ A backend is a module with its implementations of `paged_attention` and `paged_m
 """
 
 import shutil
-from collections.abc import Collection
 from pathlib import Path
+
+import torch
 
 from autodeploy.custom_ops.registry import (
     HALF_DTYPES,
     TRITON_CAPABILITIES,
     Arguments,
+    Capabilities,
     Check,
     Implementation,
     Support,
     triton_implementation,
 )
+from autodeploy.formats.codes import E4M3
 
 
 def _check_triton(args: Arguments) -> str | None:
@@ -34,7 +37,7 @@ def _check_flashinfer(args: Arguments) -> str | None:
         return f"it takes head sizes 64, 128 and 256, not {head_dim}"
     if chunk is not None and chunk % args["cache"].shape[3]:
         return f"it needs tokens_per_block to divide the attention chunk of {chunk}"
-    return _lacks_nvcc()
+    return _check_flashinfer_cache(args)
 
 
 def _check_triton_mla(args: Arguments) -> str | None:
@@ -50,7 +53,15 @@ def _check_flashinfer_mla(args: Arguments) -> str | None:
     rank, rotary = args["latent"].shape[-1], args["key"].shape[-1]
     if (rank, rotary) != (512, 64):
         return f"it takes latents of 512 and rotary keys of 64, not {rank} and {rotary}"
-    return _check_triton_mla(args) or _lacks_nvcc()
+    if args["cache"].dtype == E4M3 and args["q"].dtype != torch.bfloat16:
+        return "it reads an FP8 cache of latents only in bfloat16"
+    return _check_triton_mla(args) or _check_flashinfer_cache(args)
+
+
+def _check_flashinfer_cache(args: Arguments) -> str | None:
+    if args["cache"].dtype not in (args["q"].dtype, E4M3):
+        return "it needs a cache in FP8 or in the model's dtype"
+    return _lacks_nvcc()
 
 
 def _lacks_nvcc() -> str | None:
@@ -62,9 +73,14 @@ def _lacks_nvcc() -> str | None:
 
 
 def _backends(
-    check_triton: Check, check_flashinfer: Check, capabilities: Collection[tuple[int, int]]
+    check_triton: Check,
+    check_flashinfer: Check,
+    capabilities: Capabilities,
+    flashinfer_fp8: Capabilities | None = None,
 ) -> tuple[Implementation, ...]:
-    flashinfer = Support("cuda", capabilities, HALF_DTYPES, ("flashinfer",), check_flashinfer)
+    flashinfer = Support(
+        "cuda", capabilities, HALF_DTYPES, ("flashinfer",), check_flashinfer, flashinfer_fp8
+    )
     return (
         triton_implementation("backends.triton_backend", check_triton, capabilities),
         # Its first use waits for nvcc.
@@ -79,5 +95,5 @@ BACKENDS = _backends(_check_triton, _check_flashinfer, TRITON_CAPABILITIES)
 
 # A tile of latents needs more shared memory than the other GPUs have.
 MLA_BACKENDS = _backends(
-    _check_triton_mla, _check_flashinfer_mla, ((8, 0), (9, 0), (10, 0), (10, 3))
+    _check_triton_mla, _check_flashinfer_mla, ((8, 0), (9, 0), (10, 0), (10, 3)), ((9, 0),)
 )

@@ -13,12 +13,14 @@ from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.backends.chunks import split_chunks
 from autodeploy.custom_ops.backends.planner import BasePlanner, Site
 from autodeploy.custom_ops.kernels.heads import head_arguments, write_cache
-from autodeploy.custom_ops.kernels.latent_heads import head_products, write_latents
-from autodeploy.custom_ops.paged_attention import AttentionSite
-from autodeploy.custom_ops.paged_mla_attention import LatentSite, split_expansion
+from autodeploy.custom_ops.kernels.latent_heads import absorb_keys, absorb_values, write_latents
+from autodeploy.custom_ops.paged_attention import AttentionSite, scale_heads
+from autodeploy.custom_ops.paged_mla_attention import LatentSite, head_sizes
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Paging, Step, StepShape
+from autodeploy.formats import Matrix
+from autodeploy.formats.codes import E4M3
 
 WORKSPACE_BYTES = 256 << 20
 
@@ -64,7 +66,7 @@ class Planner(BasePlanner):
         if isinstance(site, LatentSite):
             wrapper.plan(
                 query_starts, page_starts, pages, lengths, site.heads, site.rank, site.rotary, size,
-                True, options.scale, site.dtype, site.dtype,
+                True, options.scale, site.dtype, site.cache_dtype,
             )  # fmt: skip
             return
         last_page_lengths = ((lengths - 1) % size + 1).pin_memory()
@@ -74,6 +76,7 @@ class Planner(BasePlanner):
             "window_left": -1 if options.window is None else options.window - 1,
             "logits_soft_cap": options.softcap,
             "q_data_type": site.dtype,
+            "kv_data_type": site.cache_dtype,
         }
         if captured:
             wrapper.plan(*layout, **features)
@@ -118,36 +121,40 @@ def paged_attention(
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     rotation: Rotation | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
     queries = q.new_empty(q.shape)
-    write_cache(head_arguments(q, k, v, cache, q_norm, k_norm, rotation), cache, step, queries)
+    heads = head_arguments(q, k, v, cache, q_norm, k_norm, rotation, cache_scales)
+    write_cache(heads, step, queries)
     site = AttentionSite(q.shape[2], k.shape[2], q.shape[3], q.dtype, cache.dtype, options)
     wrapper = step.plan[site]
     if sinks is None:
-        return wrapper.run(queries[0], cache)[None]
+        return scale_heads(wrapper.run(queries[0], cache), cache_scales, 1)[None]
     # A sink only enlarges the softmax's denominator, whose base-2 logarithm FlashInfer returns.
     out, log2_denominator = wrapper.run(queries[0], cache, return_lse=True)
     share = torch.sigmoid(log2_denominator * math.log(2) - sinks)
-    return (out * share[..., None]).to(q.dtype)[None]
+    return scale_heads(out * share[..., None], cache_scales, 1).to(q.dtype)[None]
 
 
 def paged_mla_attention(
     q: Tensor,
     latent: Tensor,
     key: Tensor,
-    expansion: Tensor,
+    expansion: Matrix,
     cache: Tensor,
     step: Step,
     scale: float,
     norm: Norm | None = None,
     rotation: Rotation | None = None,
 ) -> Tensor:
-    for_keys, for_values = split_expansion(expansion, q, key)
+    plain, value_size = head_sizes(expansion, q, key)
     queries = write_latents(q, latent, key, cache, step, norm, rotation)
     sizes = latent.shape[-1], key.shape[-1]
-    head_products(q[0, ..., : for_keys.shape[1]], for_keys, queries[..., : sizes[0]], pdl=False)
+    absorb_keys(q[0, ..., :plain], expansion, queries[..., : sizes[0]], pdl=False)
     site = LatentSite(q.shape[2], *sizes, q.dtype, cache.dtype, AttentionOptions(scale))
     wrapper = step.plan[site]
-    mixed = wrapper.run(*queries.split(sizes, -1), *cache[:, 0, 0].split(sizes, -1))
-    out = q.new_empty(*q.shape[1:3], for_values.shape[1])
-    return head_products(mixed, for_values.mT, out, pdl=False)[None]
+    scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if cache.dtype == E4M3 else {}
+    mixed = wrapper.run(*queries.split(sizes, -1), *cache[:, 0, 0].split(sizes, -1), **scales)
+    out = q.new_empty(*q.shape[1:3], value_size)
+    absorb_values(mixed, expansion, out, pdl=False)
+    return out[None]

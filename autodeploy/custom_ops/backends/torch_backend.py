@@ -10,11 +10,13 @@ from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions, masked_attention
 from autodeploy.custom_ops.backends.planner import BasePlanner, Site
-from autodeploy.custom_ops.paged_attention import write_cache
-from autodeploy.custom_ops.paged_mla_attention import split_expansion, write_latents
+from autodeploy.custom_ops.paged_attention import from_cache, scale_heads, write_cache
+from autodeploy.custom_ops.paged_mla_attention import head_sizes, split_expansion, write_latents
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Paging, Step, StepShape
+from autodeploy.custom_ops.weights import dense
+from autodeploy.formats import Matrix
 
 GROUP_KEYS = 8192  # bounds the keys gathered at once, unless one sequence has more
 QUERY_BLOCK = 256  # bounds the scores held at once, and skips most of the masked triangle
@@ -85,15 +87,19 @@ def paged_attention(
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
     rotation: Rotation | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
-    q = write_cache(q, k, v, cache, step, q_norm, k_norm, rotation)[0]
+    q = write_cache(q, k, v, cache, step, q_norm, k_norm, rotation, cache_scales)[0]
+    q = scale_heads(q, cache_scales, 0)
     out = q.new_zeros(q.shape)
     _, _, kv_heads, size, head_dim = cache.shape
     key_table = cache.view(-1, head_dim)
     value_table = key_table[kv_heads * size :]
     for tokens, key_rows, mask in step.plan[cache.shape[1:], options]:
         queries = q[tokens].transpose(1, 2)
-        keys, values = F.embedding(key_rows, key_table), F.embedding(key_rows, value_table)
+        keys, values = (
+            from_cache(F.embedding(key_rows, table), q.dtype) for table in (key_table, value_table)
+        )
         if sinks is None and options.softcap is None:
             attended = F.scaled_dot_product_attention(
                 queries, keys, values, mask, scale=options.scale, enable_gqa=True
@@ -101,27 +107,27 @@ def paged_attention(
         else:
             attended = masked_attention(queries, keys, values, mask, options, sinks)
         out[tokens] = attended.transpose(1, 2)
-    return out[None]
+    return scale_heads(out, cache_scales, 1)[None]
 
 
 def paged_mla_attention(
     q: Tensor,
     latent: Tensor,
     key: Tensor,
-    expansion: Tensor,
+    expansion: Matrix,
     cache: Tensor,
     step: Step,
     scale: float,
     norm: Norm | None = None,
     rotation: Rotation | None = None,
 ) -> Tensor:
-    for_keys, for_values = split_expansion(expansion, q, key)
+    (plain, _), rank = head_sizes(expansion, q, key), latent.shape[-1]
+    for_keys, for_values = split_expansion(dense(expansion), q.shape[2], plain)
     q = write_latents(q, latent, key, cache, step, norm, rotation)[0]
-    _, plain, rank = for_keys.shape
     q = torch.cat((torch.einsum("thp,hpr->thr", q[..., :plain], for_keys), q[..., plain:]), -1)
     mixed = q.new_zeros(*q.shape[:2], rank)
     for tokens, key_rows, mask in step.plan[cache.shape[1:], AttentionOptions(scale)]:
-        entries = F.embedding(key_rows, cache.view(-1, cache.shape[-1]))
+        entries = from_cache(F.embedding(key_rows, cache.view(-1, cache.shape[-1])), q.dtype)
         attended = F.scaled_dot_product_attention(  # its fast path needs V as wide as K
             q[tokens].transpose(1, 2), entries, entries, mask, scale=scale, enable_gqa=True
         )

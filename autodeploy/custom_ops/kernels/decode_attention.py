@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions
+from autodeploy.custom_ops.kernels.cache_values import from_cache, load_cache_scales
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.heads import load_heads, store_keys_values
 from autodeploy.custom_ops.kernels.layout import power_of_two
@@ -29,8 +30,8 @@ MAX_SPLITS = 32
 
 @triton.jit
 def decode_kernel(
-    cache, cache_slots, query_starts, lengths, page_starts, pages, sinks, partials, arrivals, out,
-    q, k, v, q_weight, k_weight, cos, sin, q_stride, k_stride, v_stride,
+    cache_slots, query_starts, lengths, page_starts, pages, sinks, partials, arrivals, out,
+    cache, cache_scales, q, k, v, q_weight, k_weight, cos, sin, q_stride, k_stride, v_stride,
     Q_EPS: tl.constexpr, Q_OFFSET: tl.constexpr, K_EPS: tl.constexpr, K_OFFSET: tl.constexpr,
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -64,7 +65,7 @@ def decode_kernel(
     keys, values = load_tile(
         cache, table, head, start + offsets, end, True, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
     )
-    slot = tl.load(cache_slots + token)
+    slot, scales = tl.load(cache_slots + token), load_cache_scales(cache_scales, head, KV_HEADS)
     wait_for_previous(PDL)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)[None, :]
@@ -79,15 +80,18 @@ def decode_kernel(
         q + token * q_stride + heads[:, None] * HEAD_DIM, rows[:, None] < GROUP, token, q_weight,
         cos, sin, Q_EPS, Q_OFFSET, ROTARY, INTERLEAVED, HEAD_DIM, BLOCK_D,
     )  # fmt: skip
-    store_keys_values(
-        cache, slot, head, new_key, new_value, split == 0, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
+    new_key, new_value = store_keys_values(
+        cache, scales, slot, head, new_key, new_value, split == 0, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
     )
+    new_key, new_value = from_cache(new_key, tl.float32), from_cache(new_value, tl.float32)
+    if cache_scales is not None:
+        queries = (queries * scales[0]).to(queries.dtype)
 
     # Other splits start from NO_SCORE, which their first real score wipes out.
-    score = to_scores(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1), SCALE, SOFTCAP)
+    score = to_scores(tl.sum(queries.to(tl.float32) * new_key, 1), SCALE, SOFTCAP)
     peak = tl.where(split == 0, score, NO_SCORE)
     mass = tl.full([ROWS], 1.0, tl.float32)
-    acc = tl.broadcast_to(new_value.to(tl.float32), ROWS, BLOCK_D)
+    acc = tl.broadcast_to(new_value, ROWS, BLOCK_D)
     if sinks is not None:
         sink = tl.load(sinks + heads, rows < GROUP, other=0.0).to(tl.float32) * LOG2_E
         peak = tl.where(split == 0, tl.maximum(score, sink), NO_SCORE)
@@ -105,7 +109,7 @@ def decode_kernel(
         peak, mass, acc = attend_tile(
             queries, keys, values, visible, peak, mass, acc, SCALE, SOFTCAP
         )
-    acc /= mass[:, None]
+    acc = acc / mass[:, None] * scales[1]
 
     out += (token * HEADS + head * GROUP) * HEAD_DIM
     if active == 1:
@@ -156,7 +160,6 @@ def decode_tile(pairs: int, head_bytes: int) -> tuple[int, int, int]:
 
 def decode_attention(
     heads: dict[str, Any],
-    cache: Tensor,
     step: Step,
     options: AttentionOptions,
     sinks: Tensor | None,
@@ -167,9 +170,10 @@ def decode_attention(
     pairs, group = step.shape.decodes * heads["KV_HEADS"], heads["HEADS"] // heads["KV_HEADS"]
     splits = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // pairs))
     partials = out.new_empty(pairs * splits * group * (heads["BLOCK_D"] + 1), dtype=torch.float32)
-    keys, warps, stages = decode_tile(pairs, heads["BLOCK_D"] * cache.element_size())
+    widest = max(out.element_size(), heads["cache"].element_size())
+    keys, warps, stages = decode_tile(pairs, heads["BLOCK_D"] * widest)
     decode_kernel[(pairs, splits)](
-        cache, *step.device, sinks, partials, arrivals, out,
+        *step.device, sinks, partials, arrivals, out,
         BLOCK_GROUP=power_of_two(group), BLOCK_KEYS=keys, num_warps=warps, num_stages=stages,
         **heads, **option_arguments(options), **chained(pdl),
     )  # fmt: skip

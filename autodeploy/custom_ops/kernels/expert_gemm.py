@@ -7,9 +7,18 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue_arguments, expert_epilogue
+from autodeploy.custom_ops.kernels.fp8 import round_inputs
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
+from autodeploy.custom_ops.kernels.products import (
+    FP8_DEPTH,
+    add_tile,
+    load_value_scales,
+    takes_fp8_inputs,
+)
 from autodeploy.custom_ops.kernels.segments import find_block
+from autodeploy.custom_ops.kernels.strips import kernel_weights
 from autodeploy.custom_ops.moe import Experts
+from autodeploy.formats import Matrix, Quantized
 
 SORT_BLOCK = 2048
 SUM_BLOCK = 1024
@@ -38,17 +47,17 @@ def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.con
 
 @triton.jit
 def grouped_kernel(
-    x, order, starts, weights, weight, bias, out, x_stride,
+    x, x_scales, order, starts, shares, weights, bias, out, x_stride,
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies one block of one expert's pairs by a block of that expert's rows."""
     column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    K: tl.constexpr = weights.K
     block = tl.program_id(0) // column_blocks
-    rows = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    rows = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
     wait_for_previous(PDL)
     expert, offset = find_block(starts, EXPERTS, block, 1, 1, BLOCK_M, BLOCK_EXPERTS)
     if expert >= EXPERTS:
@@ -59,21 +68,23 @@ def grouped_kernel(
     expert = expert.to(tl.int64)
     depth = tl.arange(0, BLOCK_K)
     inputs = x + pairs // PAIRS_PER_ROW * x_stride + depth[None, :]
-    tiles = weight + expert * ((2 if GATED else 1) * N * K) + (rows * K + depth[:, None])
+    at = expert * ((2 if GATED else 1) * N) + rows[:, None]
+    exists, rows = (rows[:, None] < N) | (N % BLOCK_N == 0), rows[None, :]
     y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, K, BLOCK_K):
         inside = depth < (BLOCK_K if K % BLOCK_K == 0 else K - start)
-        values = tl.load(inputs + start, valid & inside[None, :], other=0.0)
-        mask = inside[:, None] & ((rows < N) | (N % BLOCK_N == 0))
-        y = tl.dot(values, tl.load(tiles + start, mask, other=0.0), y, input_precision="ieee")
+        values, scales = tl.load(inputs + start, valid & inside[None, :], other=0), None
+        if x_scales is not None:
+            tokens = pairs // PAIRS_PER_ROW
+            scales = load_value_scales(x_scales, tokens, valid, start, K, weights.GROUP)
+        y = add_tile(y, weights, at, exists, start, values, scales, BLOCK_K, False, False)
         if GATED:
-            up_tile = tl.load(tiles + N * K + start, mask, other=0.0)
-            up = tl.dot(values, up_tile, up, input_precision="ieee")
+            up = add_tile(up, weights, at + N, exists, start, values, scales, BLOCK_K, False, False)
     release_next(PDL)
     y = expert_epilogue(y, up, bias, expert, rows, N, ACTIVATION, GATED, LIMIT, ALPHA)
-    if weights is not None:
-        y *= tl.load(weights + pairs, valid)
+    if shares is not None:
+        y *= tl.load(shares + pairs, valid)
     tl.store(out + pairs * N + rows, y, valid & (rows < N))
 
 
@@ -94,9 +105,11 @@ def sum_kernel(
 
 
 def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tuple[int, ...]:
-    """Pairs, weight rows and depth of a tile, then warps and pipeline stages."""
+    """Pairs, weight rows and depth of a tile, then warps and stages, for inputs of this size."""
     if element_size > 2:
         return 16, 32, 32, 4, 2
+    if element_size == 1:
+        return 128, 64 if gated else 128, FP8_DEPTH, 8, 3
     if pairs_per_expert <= 12:
         return 16, 32 if gated else 64, 128, 4, 4
     if pairs_per_expert <= 96:
@@ -113,17 +126,19 @@ def expert_gemms(
     sort_kernel[(count,)](ids, order, starts, pairs, SORT_BLOCK, num_warps=8, **chained(pdl))
 
     def multiply(
-        rows: Tensor, weight: Tensor, bias: Tensor | None, shares: Tensor | None, n: int,
+        rows: Tensor, weight: Matrix, bias: Tensor | None, shares: Tensor | None, n: int,
         epilogue: tuple[object, ...],
     ) -> Tensor:  # fmt: skip
-        product = rows.new_empty(pairs, n)
+        product, scales = rows.new_empty(pairs, n), None
+        if isinstance(weight, Quantized) and takes_fp8_inputs(weight, pairs / count):
+            rows, scales = round_inputs(rows, weight.format.group, pdl)
         m, columns, depth, warps, stages = grouped_tile(
-            pairs / count, n < weight.shape[1], x.element_size()
+            pairs / count, n < weight.shape[1], rows.element_size()
         )
         most_blocks = min(pairs, blocks(pairs, m) + count - 1)
         grouped_kernel[(most_blocks * blocks(n, columns),)](
-            rows, order, starts, shares, weight, bias, product, rows.stride(0),
-            count, power_of_two(count), pairs // len(rows), n, rows.shape[1], m, columns, depth,
+            rows, scales, order, starts, shares, kernel_weights(weight), bias, product,
+            rows.stride(0), count, power_of_two(count), pairs // len(rows), n, m, columns, depth,
             *epilogue, num_warps=warps, num_stages=stages, **chained(pdl),
         )  # fmt: skip
         return product

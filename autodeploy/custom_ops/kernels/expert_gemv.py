@@ -9,16 +9,18 @@ from autodeploy.custom_ops.kernels.epilogue import epilogue_arguments, expert_ep
 from autodeploy.custom_ops.kernels.gemv import gemv_tile, row_products
 from autodeploy.custom_ops.kernels.layout import blocks
 from autodeploy.custom_ops.kernels.norm import norm_arguments
+from autodeploy.custom_ops.kernels.products import load_vector_strip, times_vector
+from autodeploy.custom_ops.kernels.strips import kernel_weights
 from autodeploy.custom_ops.moe import Experts
 from autodeploy.custom_ops.rms_norm import Norm
+from autodeploy.formats import bits_per_weight
 
 
 @triton.jit
 def expert_up_kernel(
-    x, ids, weights, weight, bias, hidden, x_stride,
+    x, ids, shares, weights, bias, hidden, x_stride,
     norm_weight, EPS: tl.constexpr, OFFSET: tl.constexpr,
-    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    TOP_K: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -26,11 +28,10 @@ def expert_up_kernel(
     rows, pair = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
     wait_for_previous(PDL)
     release_next(PDL)  # after the wait, so that the next kernel may read `ids` before its own
-    expert, share = tl.load(ids + pair).to(tl.int64), tl.load(weights + pair)
+    expert, share = tl.load(ids + pair).to(tl.int64), tl.load(shares + pair)
     y, up, _ = row_products(
         x + pair // TOP_K * x_stride, None, None, None, norm_weight,
-        weight + expert * ((2 if GATED else 1) * N * K), rows,
-        N, K, EPS, OFFSET, GATED, BLOCK_K, False,
+        weights, expert * ((2 if GATED else 1) * N), rows, N, EPS, OFFSET, GATED, BLOCK_K, False,
     )  # fmt: skip
     y = expert_epilogue(y, up, bias, expert, rows, N, ACTIVATION, GATED, LIMIT, ALPHA)
     tl.store(hidden + pair * N + rows, y * share, rows < N)
@@ -38,32 +39,28 @@ def expert_up_kernel(
 
 @triton.jit
 def expert_down_kernel(
-    hidden, ids, weights, weight, bias, residual, out,
-    TOP_K: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    hidden, ids, shares, weights, bias, residual, out, TOP_K: tl.constexpr, N: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's experts, side by side, are one matrix of TOP_K * K columns."""
+    K: tl.constexpr = weights.K
+    EXACT: tl.constexpr = hidden.dtype.element_ty == tl.float32
     rows, token = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
+    at, beside = rows[:, None], (ids + token * TOP_K, TOP_K, N)
     y = tl.zeros([BLOCK_N], tl.float32)
     release_next(PDL)
     for start in tl.static_range(0, TOP_K * K, BLOCK_K):
-        columns = start + tl.arange(0, BLOCK_K)
-        mask = columns < TOP_K * K
-        experts = tl.load(ids + token * TOP_K + columns // K, mask, other=0).to(tl.int64)
-        pointers = weight + (experts * (N * K) + columns % K)[None, :] + rows[:, None] * K
-        tile = tl.load(
-            pointers, (rows[:, None] < N) & mask[None, :], other=0.0, eviction_policy="evict_first"
-        )
+        strip, columns = load_vector_strip(weights, at, at < N, start, beside, BLOCK_K)
         if start == 0:
             wait_for_previous(PDL)
             if residual is not None:
                 y += tl.load(residual + token * N + rows, rows < N).to(tl.float32)
-        values = tl.load(hidden + token * (TOP_K * K) + columns, mask, other=0.0)
-        y += tl.sum(tile.to(tl.float32) * values.to(tl.float32)[None, :], 1)
+        values = tl.load(hidden + token * (TOP_K * K) + columns, columns < TOP_K * K, other=0.0)
+        y += times_vector(strip, values.to(tl.float32), weights.FORMAT, EXACT)
     if bias is not None:
         for slot in tl.static_range(TOP_K):
             biases = tl.load(bias + tl.load(ids + token * TOP_K + slot) * N + rows, rows < N)
-            y += tl.load(weights + token * TOP_K + slot) * biases.to(tl.float32)
+            y += tl.load(shares + token * TOP_K + slot) * biases.to(tl.float32)
     tl.store(out + token * N + rows, y, rows < N)
 
 
@@ -78,15 +75,16 @@ def expert_gemvs(
 ) -> Tensor:
     (tokens, top_k), (_, size, width) = ids.shape, experts.down.shape
     hidden, out = x.new_empty(tokens, top_k * width), x.new_empty(x.shape)
-    tile = gemv_tile(size, experts.gated)
+    up, down = kernel_weights(experts.up), kernel_weights(experts.down)
+    tile = gemv_tile(size, experts.gated, bits_per_weight(experts.up))
     expert_up_kernel[(blocks(width, tile.rows), tokens * top_k)](
-        x, ids, weights, experts.up, experts.up_bias, hidden, x.stride(0), *norm_arguments(norm),
-        top_k, width, size, tile.rows, tile.columns, *epilogue_arguments(experts),
+        x, ids, weights, up, experts.up_bias, hidden, x.stride(0), *norm_arguments(norm),
+        top_k, width, tile.rows, tile.columns, *epilogue_arguments(experts),
         num_warps=tile.warps, **chained(pdl),
     )  # fmt: skip
-    tile = gemv_tile(top_k * width, False)
+    tile = gemv_tile(top_k * width, False, bits_per_weight(experts.down))
     expert_down_kernel[(blocks(size, tile.rows), tokens)](
-        hidden, ids, weights, experts.down, experts.down_bias, residual, out,
-        top_k, size, width, tile.rows, tile.columns, num_warps=tile.warps, **chained(pdl),
+        hidden, ids, weights, down, experts.down_bias, residual, out,
+        top_k, size, tile.rows, tile.columns, num_warps=tile.warps, **chained(pdl),
     )  # fmt: skip
     return out

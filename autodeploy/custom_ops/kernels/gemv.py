@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,36 +11,34 @@ from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_
 from autodeploy.custom_ops.kernels.epilogue import epilogue
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale, norm_arguments
+from autodeploy.custom_ops.kernels.products import load_vector_strip, times_vector
+from autodeploy.custom_ops.kernels.strips import kernel_weights
 from autodeploy.custom_ops.rms_norm import Norm
-
-
-@triton.jit
-def load_weights(weight, rows, columns, N: tl.constexpr, K: tl.constexpr):
-    """A tile of an [N, K] weight. Each is read once, so it should not displace anything in L2."""
-    pointers = weight + rows.to(tl.int64) * K + columns
-    return tl.load(pointers, (rows < N) & (columns < K), other=0.0, eviction_policy="evict_first")
+from autodeploy.formats import Matrix, bits_per_weight
 
 
 @triton.jit
 def row_products(
-    x, addend, total, residual, norm_weight, weight, rows,
-    N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
+    x, addend, total, residual, norm_weight, weights, first_row, rows,
+    N: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,
     GATED: tl.constexpr, BLOCK_K: tl.constexpr, WAIT: tl.constexpr,
 ):  # fmt: skip
     """`norm(x + addend)` times these rows, times the rows N further on, and their residuals.
 
     With WAIT, it waits for the previous kernel once its first weights are on their way.
     """
+    K: tl.constexpr = weights.K
+    EXACT: tl.constexpr = x.dtype.element_ty == tl.float32
     y = tl.zeros(rows.shape, tl.float32)
     up = tl.zeros(rows.shape, tl.float32)
     carried = tl.zeros(rows.shape, tl.float32)
     squares = 0.0
+    at, valid = first_row + rows[:, None], rows[:, None] < N
     for start in tl.static_range(0, K, BLOCK_K):
-        columns = start + tl.arange(0, BLOCK_K)
-        mask = columns < K
-        tile = load_weights(weight, rows[:, None], columns[None, :], N, K)
+        strip, columns = load_vector_strip(weights, at, valid, start, None, BLOCK_K)
         if GATED:
-            up_tile = load_weights(weight, rows[:, None] + N, columns[None, :], 2 * N, K)
+            up_strip, _ = load_vector_strip(weights, at + N, valid, start, None, BLOCK_K)
+        mask = columns < K
         scale = load_scale(norm_weight, columns, mask, OFFSET)
         if start == 0:
             wait_for_previous(WAIT)
@@ -52,9 +51,9 @@ def row_products(
         if EPS is not None:
             squares += tl.sum(values * values)
             values *= scale
-        y += tl.sum(tile.to(tl.float32) * values[None, :], 1)
+        y += times_vector(strip, values, weights.FORMAT, EXACT)
         if GATED:
-            up += tl.sum(up_tile.to(tl.float32) * values[None, :], 1)
+            up += times_vector(up_strip, values, weights.FORMAT, EXACT)
     if EPS is not None:  # the norm's factor is one number, so it can follow the product
         y *= inverse_rms(squares, K, EPS)
         up *= inverse_rms(squares, K, EPS)
@@ -63,16 +62,16 @@ def row_products(
 
 @triton.jit
 def gemv_kernel(
-    x, addend, total, weight, bias, residual, out,
+    x, addend, total, weights, bias, residual, out,
     norm_weight, EPS: tl.constexpr, OFFSET: tl.constexpr,
-    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     release_next(PDL)
     y, up, carried = row_products(
-        x, addend, total, residual, norm_weight, weight, rows,
-        N, K, EPS, OFFSET, GATED, BLOCK_K, PDL,
+        x, addend, total, residual, norm_weight, weights, 0, rows,
+        N, EPS, OFFSET, GATED, BLOCK_K, PDL,
     )  # fmt: skip
     y = epilogue(y, up, bias, rows, N, ACTIVATION, GATED)
     if residual is not None:
@@ -86,30 +85,34 @@ class Tile(NamedTuple):
     warps: int
 
 
-def gemv_tile(k: int, gated: bool) -> Tile:
-    columns = min(power_of_two(k), 16384)
-    rows = max(1, 4096 // (columns * (2 if gated else 1)))
+def gemv_tile(k: int, gated: bool, bits: int) -> Tile:
+    columns = min(max(32, power_of_two(k)), 16384)
+    values = {4: 32768, 8: 16384}.get(bits, 4096)  # narrow weights share the work on the vector
+    rows = max(1, values // (columns * (2 if gated else 1)))
     return Tile(rows, columns, max(4, columns // 2048))
 
 
 def gemv(
     x: Tensor,
-    weight: Tensor,
-    out: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
-    total: Tensor | None = None,
     norm: Norm | None = None,
     activation: str | None = None,
+    gated: bool = False,
     residual: Tensor | None = None,
     pdl: bool = False,
-) -> Tensor:
-    """`linear` into `out` and `total`. It is gated if `weight` has twice as many rows as `out`."""
-    n, k = out.shape[-1], x.shape[-1]
-    gated = n < len(weight)
-    tile = gemv_tile(k, gated)
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`linear`'s result, in `dtype` if given, and its sum if it has an addend."""
+    n, total = weight.shape[0] // (2 if gated else 1), None
+    if addend is not None:
+        addend, total = addend.contiguous(), x.new_empty(x.shape)
+    out = x.new_empty((*x.shape[:-1], n), dtype=dtype)
+    tile = gemv_tile(x.shape[-1], gated, bits_per_weight(weight))
     gemv_kernel[(blocks(n, tile.rows),)](
-        x.contiguous(), addend, total, weight, bias, residual, out, *norm_arguments(norm),
-        n, k, activation, gated, tile.rows, tile.columns, num_warps=tile.warps, **chained(pdl),
+        x.contiguous(), addend, total, kernel_weights(weight), bias, residual, out,
+        *norm_arguments(norm), n, activation, gated, tile.rows, tile.columns,
+        num_warps=tile.warps, **chained(pdl),
     )  # fmt: skip
-    return out
+    return out, total

@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autodeploy.custom_ops.kernels.cache_values import load_cache_scales, to_cache
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.fp8 import as_bytes
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
 from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale, norm_arguments
 from autodeploy.custom_ops.rms_norm import Norm
@@ -52,25 +54,31 @@ def key_offsets(
 
 @triton.jit
 def store_keys_values(
-    cache, slots, head, keys, values, valid,
+    cache, scales, slots, head, keys, values, valid,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
+    """Returns them as the cache holds them."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     pointers = cache + key_offsets(slots // PAGE, slots, head, KV_HEADS, PAGE, HEAD_DIM) + dims
+    keys, values = to_cache(keys, scales[0], cache), to_cache(values, scales[1], cache)
     tl.store(pointers, keys, valid & (dims < HEAD_DIM))
     tl.store(pointers + KV_HEADS * PAGE * HEAD_DIM, values, valid & (dims < HEAD_DIM))
+    return keys, values
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def write_cache_kernel(
-    cache, cache_slots, out, token_count, q, k, v, q_weight, k_weight, cos, sin,
+    cache_slots, out, token_count, cache, cache_scales, q, k, v, q_weight, k_weight, cos, sin,
     q_stride, k_stride, v_stride,
     Q_EPS: tl.constexpr, Q_OFFSET: tl.constexpr, K_EPS: tl.constexpr, K_OFFSET: tl.constexpr,
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program finishes one head of a few tokens: Q into `out`, or K and V into the cache."""
+    """A program finishes one head of a few tokens: Q into `out`, or K and V into the cache.
+
+    Q takes on K's scale, so that nothing need multiply the cached keys.
+    """
     head = tl.program_id(0) % (HEADS + KV_HEADS)
     block = (tl.program_id(0) // (HEADS + KV_HEADS)).to(tl.int64)
     tokens = block * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
@@ -84,9 +92,11 @@ def write_cache_kernel(
             q + tokens * q_stride + head * HEAD_DIM, valid, tokens, q_weight, cos, sin,
             Q_EPS, Q_OFFSET, ROTARY, INTERLEAVED, HEAD_DIM, BLOCK_D,
         )  # fmt: skip
-        tl.store(out + (tokens * HEADS + head) * HEAD_DIM + dims, queries, mask)
+        k_scale, _ = load_cache_scales(cache_scales, head // (HEADS // KV_HEADS), KV_HEADS)
+        tl.store(out + (tokens * HEADS + head) * HEAD_DIM + dims, queries * k_scale, mask)
     else:
         kv_head = head - HEADS
+        scales = load_cache_scales(cache_scales, kv_head, KV_HEADS)
         slots = tl.load(cache_slots + tokens, valid)
         values = tl.load(v + tokens * v_stride + kv_head * HEAD_DIM + dims, mask)
         keys = load_heads(
@@ -94,13 +104,15 @@ def write_cache_kernel(
             K_EPS, K_OFFSET, ROTARY, INTERLEAVED, HEAD_DIM, BLOCK_D,
         )  # fmt: skip
         store_keys_values(
-            cache, slots, kv_head, keys, values, valid, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
+            cache, scales, slots, kv_head, keys, values, valid, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
         )
 
 
-def cache_arguments(heads: int, cache: Tensor) -> dict[str, int]:
+def cache_arguments(heads: int, cache: Tensor, cache_scales: Tensor | None) -> dict[str, Any]:
     _, _, kv_heads, page, head_dim = cache.shape
     return {
+        "cache": as_bytes(cache),
+        "cache_scales": cache_scales,
         "HEADS": heads,
         "KV_HEADS": kv_heads,
         "PAGE": page,
@@ -117,9 +129,10 @@ def head_arguments(
     q_norm: Norm | None,
     k_norm: Norm | None,
     rotation: Rotation | None,
+    cache_scales: Tensor | None,
 ) -> dict[str, Any]:
     """The launch arguments of a kernel that starts from the raw Q, K and V."""
-    arguments: dict[str, Any] = cache_arguments(q.shape[2], cache)
+    arguments = cache_arguments(q.shape[2], cache, cache_scales)
     for name, x in (("q", q), ("k", k), ("v", v)):
         rows = unit_stride(x.flatten(2))
         arguments[name], arguments[f"{name}_stride"] = rows, rows.stride(1)
@@ -139,11 +152,8 @@ def rotation_arguments(rotation: Rotation | None) -> dict[str, Any]:
     }
 
 
-def write_cache(
-    heads: dict[str, Any], cache: Tensor, step: Step, out: Tensor, pdl: bool = False
-) -> None:
+def write_cache(heads: dict[str, Any], step: Step, out: Tensor, pdl: bool = False) -> None:
     tokens = out.shape[1]
     write_cache_kernel[(blocks(tokens, BLOCK_TOKENS) * (heads["HEADS"] + heads["KV_HEADS"]),)](
-        cache, step.device.cache_slots, out, tokens,
-        BLOCK_TOKENS=BLOCK_TOKENS, **heads, **chained(pdl),
+        step.device.cache_slots, out, tokens, BLOCK_TOKENS=BLOCK_TOKENS, **heads, **chained(pdl),
     )  # fmt: skip

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autodeploy.custom_ops.kernels.cache_values import from_cache
 from autodeploy.custom_ops.kernels.chain import chained, prefetch, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.fp8 import as_bytes
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.softmax_tiles import NO_SCORE, fold_tile, split_span, to_scores
@@ -65,8 +67,9 @@ def latent_kernel(
         at = tile + offsets
         slots = tl.load(table + at // PAGE, at < end, other=0) * PAGE + at % PAGE
         entries, written = cache + slots[:, None] * WIDTH, at[:, None] < end
-        latents = tl.load(entries + ranks, written & (ranks < RANK), other=0.0)
-        keys = tl.load(entries + RANK + dims, written & (dims < ROTARY), other=0.0)
+        latents = tl.load(entries + ranks, written & (ranks < RANK), other=0)
+        keys = tl.load(entries + RANK + dims, written & (dims < ROTARY), other=0)
+        latents, keys = from_cache(latents, turned.dtype), from_cache(keys, turned.dtype)
         products = tl.dot(turned, tl.trans(keys), input_precision="ieee")
         products = tl.dot(absorbed, tl.trans(latents), products, input_precision="ieee")
         scores = to_scores(products, SCALE, None)
@@ -109,7 +112,8 @@ def latent_attention(
 ) -> Tensor:  # fmt: skip
     """The weighted latents [tokens, heads, rank]. The cache already holds this step's tokens."""
     (tokens, heads, width), shape = queries.shape, step.shape
-    rows, keys, warps, stages = latent_tile(heads, shape.prefills > 0, queries.element_size())
+    widest = max(queries.element_size(), cache.element_size())
+    rows, keys, warps, stages = latent_tile(heads, shape.prefills > 0, widest)
     if shape.prefills:
         programs, splits = blocks(tokens * heads, rows) + shape.sequences - 1, 1
     else:
@@ -122,7 +126,7 @@ def latent_attention(
         partials = out.new_empty((tokens, heads, splits, rank), dtype=torch.float32)
         log_masses = partials.new_empty(tokens, heads, splits)
     latent_kernel[(programs, splits)](
-        queries, cache, *step.device[1:], partials, log_masses, shape.sequences,
+        queries, as_bytes(cache), *step.device[1:], partials, log_masses, shape.sequences,
         heads, rank, width - rank, cache.shape[3], scale,
         max(16, power_of_two(rank)), max(16, power_of_two(width - rank)),
         power_of_two(max_batch_size), rows, keys, num_warps=warps, num_stages=stages,

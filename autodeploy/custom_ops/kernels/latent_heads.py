@@ -5,15 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from autodeploy.custom_ops.kernels.cache_values import to_cache
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.fp8 import as_bytes
 from autodeploy.custom_ops.kernels.heads import load_heads, rotation_arguments
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
 from autodeploy.custom_ops.kernels.norm import norm_arguments
+from autodeploy.custom_ops.kernels.rows import dense
+from autodeploy.custom_ops.kernels.strips import kernel_weights, load_tile
+from autodeploy.custom_ops.paged_mla_attention import split_expansion
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Step
+from autodeploy.formats import Matrix
 
-BLOCK_TOKENS = 16  # of `head_products`; cuBLAS takes larger steps
+BLOCK_TOKENS = 16  # of the products by head; cuBLAS takes larger steps
 
 
 @triton.jit
@@ -36,13 +42,13 @@ def write_latents_kernel(
             latent + token * latent_stride + one, one == 0, token, norm_weight, None, None,
             EPS, OFFSET, 0, False, RANK, BLOCK_RANK,
         )  # fmt: skip
-        tl.store(entry + ranks, normed, ranks < RANK)
+        tl.store(entry + ranks, to_cache(normed, 1.0, cache), ranks < RANK)
     elif part == 1:
         turned_key = load_heads(
             key + token * key_stride + one, one == 0, token, None, cos, sin,
             None, 0.0, ROTARY, INTERLEAVED, WIDTH, BLOCK_WIDTH,
         )  # fmt: skip
-        tl.store(entry + RANK + dims, turned_key, dims < WIDTH)
+        tl.store(entry + RANK + dims, to_cache(turned_key, 1.0, cache), dims < WIDTH)
     else:
         heads = tl.arange(0, BLOCK_HEADS)[:, None]
         turned = load_heads(
@@ -55,16 +61,22 @@ def write_latents_kernel(
 
 @triton.jit(do_not_specialize=["token_count"])
 def head_products_kernel(
-    x, weight, out, token_count, x_token, x_head, out_token, out_head,
-    weight_head, WEIGHT_K: tl.constexpr, WEIGHT_N: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    x, weights, out, token_count, x_token, x_head, out_token, out_head,
+    HEAD_ROWS: tl.constexpr, FOR_KEYS: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    head, columns = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    """A head's first rows are [K, N] for its keys, and its last are [N, K] for its values."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    head, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
     tokens, depth = tl.arange(0, BLOCK_TOKENS)[:, None], tl.arange(0, BLOCK_K)
+    columns = first + tl.arange(0, BLOCK_N)[None, :]
     release_next(PDL)
-    pointers = weight + head * weight_head + depth[:, None] * WEIGHT_K + columns * WEIGHT_N
-    mask = (depth[:, None] < K) & (columns < N)
-    tile = tl.load(pointers, mask, other=0.0, eviction_policy="evict_first")
+    if FOR_KEYS:
+        rows = depth[:, None]
+        tile = load_tile(weights, head * HEAD_ROWS + rows, rows < K, first, BLOCK_N, DTYPE)
+    else:
+        rows = first + tl.arange(0, BLOCK_N)[:, None]
+        tile = load_tile(weights, (head + 1) * HEAD_ROWS - N + rows, rows < N, 0, BLOCK_K, DTYPE).T
     wait_for_previous(PDL)
     mask = (tokens < token_count) & (depth[None, :] < K)
     values = tl.load(x + tokens * x_token + head * x_head + depth[None, :], mask, other=0.0)
@@ -73,18 +85,30 @@ def head_products_kernel(
     tl.store(out + tokens * out_token + head * out_head + columns, y, mask)
 
 
-def head_products(x: Tensor, weight: Tensor, out: Tensor, pdl: bool) -> Tensor:
-    """`x` [tokens, heads, K] times `weight` [heads, K, N], into `out` [tokens, heads, N]."""
-    x, tokens, (heads, k, n) = unit_stride(x), len(x), weight.shape
+def absorb_keys(queries: Tensor, expansion: Matrix, out: Tensor, pdl: bool) -> None:
+    """From the queries' plain parts [tokens, heads, plain] to `out` [tokens, heads, rank]."""
+    _head_products(queries, expansion, out, True, pdl)
+
+
+def absorb_values(mixed: Tensor, expansion: Matrix, out: Tensor, pdl: bool) -> None:
+    """From the weighted latents [tokens, heads, rank] to `out` [tokens, heads, value]."""
+    _head_products(mixed, expansion, out, False, pdl)
+
+
+def _head_products(x: Tensor, expansion: Matrix, out: Tensor, for_keys: bool, pdl: bool) -> None:
+    x, (tokens, heads, k), n = unit_stride(x), x.shape, out.shape[-1]
+    head_rows = expansion.shape[0] // heads
     if tokens > BLOCK_TOKENS:
-        torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
-        return out
+        keys, values = split_expansion(
+            dense(expansion, pdl), heads, k if for_keys else head_rows - n
+        )
+        torch.bmm(x.transpose(0, 1), keys if for_keys else values.mT, out=out.transpose(0, 1))
+        return
     block_n = 32 if x.element_size() == 2 else 16
     head_products_kernel[(blocks(n, block_n), heads)](
-        x, weight, out, tokens, *x.stride()[:2], *out.stride()[:2], *weight.stride(), n, k,
-        BLOCK_TOKENS, block_n, max(16, power_of_two(k)), **chained(pdl),
+        x, kernel_weights(expansion), out, tokens, *x.stride()[:2], *out.stride()[:2],
+        head_rows, for_keys, n, k, BLOCK_TOKENS, block_n, max(16, power_of_two(k)), **chained(pdl),
     )  # fmt: skip
-    return out
 
 
 def write_latents(
@@ -103,7 +127,7 @@ def write_latents(
     q, latent, key = (unit_stride(x[0].flatten(1)) for x in (q, latent, key))
     queries = q.new_empty(len(q), heads, rank + width)
     write_latents_kernel[(len(q), 3)](
-        q, latent, key, cache, step.device.cache_slots, queries,
+        q, latent, key, as_bytes(cache), step.device.cache_slots, queries,
         q.stride(0), latent.stride(0), key.stride(0), *norm_arguments(norm),
         heads, plain, rank, width, power_of_two(heads), power_of_two(rank), power_of_two(width),
         **rotation_arguments(rotation), **chained(pdl),

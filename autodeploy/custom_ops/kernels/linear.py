@@ -1,19 +1,26 @@
-"""`linear` by token count: a fused GEMV, a skinny GEMM, or cuBLAS between two small kernels."""
+"""`linear` by token count: a fused GEMV, our own GEMM, or cuBLAS between small kernels."""
 
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.activation import gated_activation
+from autodeploy.custom_ops.kernels.fp8 import round_inputs
+from autodeploy.custom_ops.kernels.gemm import SKINNY_TOKENS, gemm
 from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
 from autodeploy.custom_ops.kernels.norm import prologue
-from autodeploy.custom_ops.kernels.skinny_gemm import SKINNY_TOKENS, skinny_gemm
+from autodeploy.custom_ops.kernels.products import takes_fp8_inputs
+from autodeploy.custom_ops.kernels.rows import dense
 from autodeploy.custom_ops.rms_norm import Norm
+from autodeploy.formats import Matrix, Quantized
+from autodeploy.formats.codes import E4M3
+
+DECODED_TOKENS = 256  # with more, expanding a quantized weight for cuBLAS pays
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
     norm: Norm | None = None,
@@ -22,28 +29,42 @@ def linear(
     residual: Tensor | None = None,
     pdl: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    n, tokens = len(weight) // (2 if gated else 1), x.numel() // x.shape[-1]
-    shape = (*x.shape[:-1], n)
     residual = None if residual is None else residual.contiguous()
-    total = None
-
-    if tokens == 1:
-        if addend is not None:
-            addend, total = addend.contiguous(), x.new_empty(x.shape)
-        out = gemv(
-            x, weight, x.new_empty(shape), bias, addend, total, norm, activation, residual, pdl
-        )
-        return out if total is None else (out, total)
-
-    x, total = prologue(x, addend, norm, pdl)
-    x = as_rows(x)
-    if tokens <= SKINNY_TOKENS and x.dtype != torch.float32:
-        out = skinny_gemm(x, weight, x.new_empty(shape), bias, activation, residual, pdl)
-    elif residual is not None and bias is None and activation is None:
-        out = torch.addmm(residual.view(-1, n), x, weight.T).view(shape)
+    one_token, total = x.numel() == x.shape[-1], None
+    order = weight.order if isinstance(weight, Quantized) else None
+    if not one_token or order is not None:
+        (x, total), addend, norm = prologue(x, addend, norm, pdl), None, None
+        x = x if order is None else x.index_select(-1, order)
+    if one_token:
+        out, summed = gemv(x, weight, bias, addend, norm, activation, gated, residual, pdl)
+        total = total if summed is None else summed
     else:
-        out = torch.nn.functional.linear(x, weight, bias)
-        if activation is not None:
-            out = gated_activation(out[:, :n], out[:, n:] if gated else None, activation, pdl)
-        out = out.view(shape) if residual is None else out.view(shape).add_(residual)
+        out = _product(as_rows(x), weight, bias, activation, gated, residual, pdl)
+        out = out.view(*x.shape[:-1], -1)
     return out if total is None else (out, total)
+
+
+def _product(
+    x: Tensor, weight: Matrix, bias: Tensor | None, activation: str | None, gated: bool,
+    residual: Tensor | None, pdl: bool,
+) -> Tensor:  # fmt: skip
+    n, quantized = weight.shape[0] // (2 if gated else 1), isinstance(weight, Quantized)
+
+    def ours(rows: Tensor, scales: Tensor | None) -> Tensor:
+        return gemm(rows, scales, weight, x.new_empty(len(x), n), bias, activation, residual, pdl)
+
+    if isinstance(weight, Quantized) and takes_fp8_inputs(weight, len(x)):
+        codes, scales = round_inputs(x, weight.format.group, pdl)
+        if weight.format.group or x.dtype != torch.bfloat16 or weight.shape[0] % 16:
+            return ours(codes, scales)
+        operands = codes.view(E4M3), weight.codes.view(E4M3).T, scales, weight.row_scales[None]
+        out = torch._scaled_mm(*operands, bias, out_dtype=x.dtype, use_fast_accum=True)
+    elif len(x) <= (DECODED_TOKENS if quantized else SKINNY_TOKENS) and x.dtype != torch.float32:
+        return ours(x, None)
+    else:
+        if residual is not None and bias is None and activation is None:
+            return torch.addmm(residual.view(-1, n), x, dense(weight, pdl).T)
+        out = torch.nn.functional.linear(x, dense(weight, pdl), bias)
+    if activation is not None:
+        out = gated_activation(out[:, :n], out[:, n:] if gated else None, activation, pdl)
+    return out if residual is None else out.add_(residual.view(-1, n))

@@ -28,11 +28,7 @@ def moe(
     residual = None if residual is None else residual.contiguous()
     # The router's logits stay in float32, since rounding them would flip choices.
     if router is not None and x.numel() == x.shape[-1]:  # one token: its GEMVs apply the norm
-        addend, total = (
-            (None, None) if addend is None else (addend.contiguous(), x.new_empty(x.shape))
-        )
-        logits = x.new_empty((1, len(router.weight)), dtype=torch.float32)
-        gemv(x, router.weight, logits, addend=addend, total=total, norm=norm, pdl=pdl)
+        logits, total = gemv(x, router.weight, None, addend, norm, pdl=pdl, dtype=torch.float32)
         rows = as_rows(x if total is None else total)
     else:
         (rows, total), norm = prologue(x, addend, norm, pdl), None
@@ -40,10 +36,10 @@ def moe(
         if router is not None:
             logits = _product_in_float32(rows, router.weight)
     if router is not None:
-        ids, weights = choose_experts(logits, router, pdl)
+        ids, weights = choose_experts(logits.flatten(0, -2), router, pdl)
     assert ids is not None and weights is not None
     ids, weights = ids.contiguous(), weights.contiguous()
-    if len(rows) == 1 or prefers_gemvs(ids.numel(), len(experts.up)):
+    if len(rows) == 1 or prefers_gemvs(ids.numel(), experts.up.shape[0]):
         out = expert_gemvs(rows, experts, ids, weights, norm, residual, pdl).view(x.shape)
     else:
         out = expert_gemms(rows, experts, ids, weights, residual, pdl).view(x.shape)

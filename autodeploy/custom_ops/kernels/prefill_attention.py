@@ -1,12 +1,14 @@
 """Flash attention over the paged cache, for sequences with several new tokens."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions
+from autodeploy.custom_ops.kernels.cache_values import load_cache_scales
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
-from autodeploy.custom_ops.kernels.heads import cache_arguments
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.softmax_tiles import (
@@ -22,7 +24,7 @@ from autodeploy.custom_ops.step import Step
 
 @triton.jit(do_not_specialize=["sequence_count"])
 def prefill_kernel(
-    q, cache, query_starts, lengths, page_starts, pages, sinks, sequence_count,
+    q, query_starts, lengths, page_starts, pages, sinks, sequence_count, cache, cache_scales,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
@@ -81,7 +83,8 @@ def prefill_kernel(
         peak, mass, acc = attend_tile(
             queries, keys, values, visible, peak, mass, acc, SCALE, SOFTCAP
         )
-    tl.store(pointers, acc / mass[:, None], mask)
+    _, v_scale = load_cache_scales(cache_scales, kv_head, KV_HEADS)
+    tl.store(pointers, acc / mass[:, None] * v_scale, mask)
 
 
 def prefill_tile(tokens: int, block_d: int, element_size: int) -> tuple[int, int, int, int]:
@@ -97,7 +100,7 @@ def prefill_tile(tokens: int, block_d: int, element_size: int) -> tuple[int, int
 
 def prefill_attention(
     q: Tensor,
-    cache: Tensor,
+    layout: dict[str, Any],
     step: Step,
     options: AttentionOptions,
     sinks: Tensor | None,
@@ -106,10 +109,10 @@ def prefill_attention(
 ) -> None:
     """Attend in place. `q` is contiguous, and the cache already holds this step's tokens."""
     tokens, heads = step.shape.tokens, q.shape[2]
-    layout = cache_arguments(heads, cache)
-    queries, keys, warps, stages = prefill_tile(tokens, layout["BLOCK_D"], q.element_size())
+    widest = max(q.element_size(), layout["cache"].element_size())
+    queries, keys, warps, stages = prefill_tile(tokens, layout["BLOCK_D"], widest)
     prefill_kernel[(heads, blocks(tokens, queries) + step.shape.prefills - 1)](
-        q, cache, *step.device[1:], sinks, step.shape.sequences,
+        q, *step.device[1:], sinks, step.shape.sequences,
         BLOCK_QUERIES=queries, BLOCK_KEYS=keys, SEQUENCES=power_of_two(max_batch_size),
         num_warps=warps, num_stages=stages,
         **layout, **option_arguments(options), **chained(pdl),

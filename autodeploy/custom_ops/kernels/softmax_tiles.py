@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from autodeploy.custom_ops.attention import AttentionOptions
+from autodeploy.custom_ops.kernels.cache_values import from_cache
 from autodeploy.custom_ops.kernels.heads import key_offsets
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -53,7 +54,7 @@ def load_tile(
     cache, table, head, positions, end, MASKED: tl.constexpr,
     KV_HEADS: tl.constexpr, PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Keys and values [positions, BLOCK_D]; with MASKED, zero from `end` on."""
+    """Keys and values [positions, BLOCK_D] as they are cached; with MASKED, zero from `end` on."""
     dims = tl.arange(0, BLOCK_D)[None, :]
     mask = dims < HEAD_DIM
     if MASKED:
@@ -63,13 +64,14 @@ def load_tile(
         pages = tl.load(table + positions // PAGE)
     keys = cache + key_offsets(pages, positions, head, KV_HEADS, PAGE, HEAD_DIM)[:, None] + dims
     values = keys + KV_HEADS * PAGE * HEAD_DIM
-    return tl.load(keys, mask, other=0.0), tl.load(values, mask, other=0.0)
+    return tl.load(keys, mask, other=0), tl.load(values, mask, other=0)
 
 
 @triton.jit
 def attend_tile(
     queries, keys, values, visible, peak, mass, acc, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
 ):
+    keys, values = from_cache(keys, queries.dtype), from_cache(values, queries.dtype)
     scores = to_scores(tl.dot(queries, tl.trans(keys), input_precision="ieee"), SCALE, SOFTCAP)
     return fold_tile(scores, values, visible, peak, mass, acc)
 

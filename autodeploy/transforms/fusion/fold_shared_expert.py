@@ -1,11 +1,12 @@
 from torch.fx import Node
 
-from autodeploy.checkpoint.recipes import Concatenated, Stacked
+from autodeploy.checkpoint.recipes import Stacked
 from autodeploy.custom_ops import Experts, Router, linear, moe
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import value
 from autodeploy.transforms import Decline, Job, Stage, register_pass
 from autodeploy.transforms.patterns import Anything, Call, Capture, Weight
+from autodeploy.transforms.stacking import merged
 
 X = Capture("x")
 ROUTED = Call(moe, X, Anything("experts"), router=Capture("router", bool), name="routed")
@@ -40,7 +41,7 @@ def fold(
     if any(value(many).shape[1:] != value(one).shape for many, one in pairs):
         raise Decline("the shared expert has another size than the routed ones")
     ups, downs = (
-        edit.weight(Concatenated.of(many.meta["recipe"], Stacked.of(one.meta["recipe"])))
+        edit.weight(merged(many.meta["recipe"], Stacked.of(one.meta["recipe"])))
         for many, one in pairs
     )
     router = router._replace(shared=router.shared + 1)

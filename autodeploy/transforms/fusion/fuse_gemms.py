@@ -3,11 +3,11 @@ from collections import defaultdict
 import torch
 from torch.fx import Node
 
-from autodeploy.checkpoint.recipes import Concatenated, Zeros
 from autodeploy.custom_ops import linear
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import arguments, recipe, value
+from autodeploy.graph.nodes import arguments, value
 from autodeploy.transforms import Decline, Job, Stage, register_pass
+from autodeploy.transforms.stacking import merged, stack_weights
 
 
 @register_pass(Stage.FUSION)
@@ -15,14 +15,36 @@ def fuse_gemms(job: Job) -> None:
     """Merge linear layers that read the same input, such as Q, K and V.
 
     linear(x, a), linear(x, b)  ->  y = linear(x, cat(a, b)); y[..., :n], y[..., n:]
+
+    Only weights of one format merge, and each keeps its own scales.
     """
     siblings = defaultdict(list)
     for node in job.calls_of(linear):
         if node.kwargs.keys() <= {"bias"}:
             siblings[node.args[0]].append(node)
-    for members in (members for members in siblings.values() if len(members) > 1):
-        with job.site(members[0]) as edit:
-            _merge(edit, members)
+    for nodes in siblings.values():
+        for members in _by_format(job, nodes):
+            if len(members) > 1:
+                with job.site(members[0]) as edit:
+                    _merge(edit, members)
+
+
+def _by_format(job: Job, nodes: list[Node]) -> list[list[Node]]:
+    """Groups whose weights can merge. A layer that joins no earlier group is reported."""
+    groups = [nodes[:1]]
+    for node in nodes[1:]:
+        for group in groups:
+            try:
+                merged(*(arguments(n)["weight"].meta["recipe"] for n in (group[0], node)))
+            except Decline as decline:
+                reason = str(decline)
+            else:
+                group.append(node)
+                break
+        else:
+            job.decline(node, reason)
+            groups.append([node])
+    return groups
 
 
 def _merge(edit: Editor, members: list[Node]) -> None:
@@ -32,17 +54,3 @@ def _merge(edit: Editor, members: list[Node]) -> None:
         part = edit.at(member).call(torch.ops.aten.slice.Tensor, fused, -1, start, end, 1)
         edit.replace(member, part)
         start = end
-
-
-def stack_weights(edit: Editor, members: list[Node]) -> tuple[Node, Node | None]:
-    """The weight and bias of one linear layer whose outputs are those of `members`, in order."""
-    weights, biases = [], []
-    for member in members:
-        args = arguments(member)
-        if len(args["weight"].users) > 1:
-            raise Decline("a weight is also used elsewhere, so it would be held twice")
-        weights.append(weight := args["weight"].meta["recipe"])
-        biases.append(recipe(args["bias"]) or Zeros("zeros", weight.shape[:1], weight.dtype))
-    unbiased = all(isinstance(bias, Zeros) for bias in biases)
-    bias = None if unbiased else edit.weight(Concatenated.of(*biases))
-    return edit.weight(Concatenated.of(*weights)), bias

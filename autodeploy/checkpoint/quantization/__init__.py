@@ -1,0 +1,1 @@
+"""Quantized checkpoints: what their configs declare, and translating what they store."""

@@ -1,0 +1,57 @@
+"""One quantized layer's stored tensors, checked as a reader takes them."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from autodeploy.checkpoint.recipes import Recipe, Stored, Tensors
+from autodeploy.errors import CheckpointError
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+Shape = tuple[int | None, ...]  # None allows any size
+
+
+class Layer:
+    def __init__(self, key: str, prefix: str, tensors: Tensors, unread: dict[str, Recipe]) -> None:
+        """`key` holds the codes, and the layer's names start with `prefix`."""
+        self.key, self._prefix, self._tensors, self._unread = key, prefix, tensors, unread
+
+    def find(self, suffix: str) -> Tensor | None:
+        return self._tensors.get(self._prefix + suffix)
+
+    def take(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: Shape) -> Recipe:
+        """The tensor as it is stored. It must have one of `dtypes`, and of `shapes` if any."""
+        name, tensor = self._prefix + suffix, self.find(suffix)
+        if tensor is None:
+            stored = self._tensors[self.key].dtype
+            raise CheckpointError(f"{self.key} is stored as {stored}, but there is no {name}")
+        if tensor.dtype not in dtypes:
+            wanted = " or ".join(map(str, dtypes))
+            raise CheckpointError(
+                f"{name} is stored as {tensor.dtype}, but its format has {wanted}"
+            )
+        if shapes and not any(_fits(tensor.shape, shape) for shape in shapes):
+            wanted = " or ".join(str(list(shape)).replace("None", "any") for shape in shapes)
+            raise self.misshapen(suffix, f"its format needs {wanted}")
+        self._unread.pop(name, None)
+        return Stored(name, tuple(tensor.shape), tensor.dtype)
+
+    def take_scalar(self, suffix: str) -> Recipe:
+        return replace(self.take(suffix, FLOATS, (), (1,), (1, 1)), dtype=torch.float32)
+
+    def discard(self, *suffixes: str) -> None:
+        for suffix in suffixes:
+            self._unread.pop(self._prefix + suffix, None)
+
+    def misshapen(self, suffix: str, problem: str) -> CheckpointError:
+        name = self._prefix + suffix
+        return CheckpointError(f"{name} has shape {list(self._tensors[name].shape)}, but {problem}")
+
+
+def _fits(found: torch.Size, wanted: Shape) -> bool:
+    return len(found) == len(wanted) and all(
+        w in (None, f) for f, w in zip(found, wanted, strict=True)
+    )

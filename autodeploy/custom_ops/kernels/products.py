@@ -1,0 +1,129 @@
+"""Multiplying by weights in any format: one vector in registers, or tokens on tensor cores."""
+
+import triton
+import triton.language as tl
+
+from autodeploy.custom_ops.kernels.strips import (
+    FP4_SHRINK,
+    UNIT,
+    code_values,
+    decode,
+    fma_pairs,
+    group_factors,
+    halves,
+    load_strip,
+    paired,
+    spread,
+    word_pair,
+)
+from autodeploy.formats import Quantized
+
+FP8_DEPTH = 128  # of a tile whose inputs are FP8; it is also the group of block FP8
+WEIGHT_ONLY_TOKENS = 64  # up to here memory bounds a product, so rounding its inputs gains nothing
+
+
+def takes_fp8_inputs(weight: Quantized, tokens: float) -> bool:
+    """Whether to multiply on FP8 tensor cores, if each matrix meets this many tokens."""
+    _, group, allowed = weight.format
+    return allowed and group in (None, FP8_DEPTH) and tokens > WEIGHT_ONLY_TOKENS
+
+
+@triton.jit
+def load_vector_strip(weights, rows, valid, start, beside, WIDTH: tl.constexpr):
+    """A strip for `times_vector`, and the indices at which to load its vector.
+
+    A thread loads 16 bytes of codes. As [threads, pieces, 8], the indices make Triton give it
+    their part of the vector too, which then need not pass through shared memory.
+    """
+    EACH: tl.constexpr = 8 if weights.FORMAT == "plain" else 16 if weights.FORMAT == "fp8" else 32
+    firsts = tl.arange(0, WIDTH // EACH)[:, None] * EACH + tl.arange(0, EACH // 8)[None, :] * 8
+    columns = start + firsts[:, :, None] + tl.arange(0, 8)[None, None, :]
+    return load_strip(weights, rows, valid, start, beside, WIDTH, EACH, True), columns
+
+
+@triton.jit
+def times_vector(strip, values, FORMAT: tl.constexpr, EXACT: tl.constexpr):
+    """Each row of a strip times float32 `values`. Unless EXACT, they may be rounded to 11 bits."""
+    codes, scales, zeros, row_scales = strip
+    values = values.reshape(values.numel)
+    if FORMAT == "plain":
+        y = tl.sum(codes.to(tl.float32) * values[None, :], 1)
+    else:
+        UNITS: tl.constexpr = values.shape[0] // UNIT
+        if FORMAT == "fp8" or EXACT:
+            products = code_values(codes, zeros, FORMAT).to(tl.float32) * values[None, :]
+            sums = tl.sum(products.reshape(codes.shape[0], UNITS, UNIT), 2)
+            if FORMAT == "nvfp4" or FORMAT == "mxfp4":
+                sums *= FP4_SHRINK
+        else:
+            sums = unit_sums(codes, spread(zeros, UNITS), values, FORMAT)
+        sums *= spread(group_factors(scales, FORMAT), UNITS)
+        if row_scales.shape[1] > 1:  # experts side by side
+            y = tl.sum(sums * spread(row_scales, UNITS), 1)
+        else:
+            y = (tl.sum(sums, 1, keep_dims=True) * row_scales).reshape(codes.shape[0])
+    return y
+
+
+@triton.jit
+def unit_sums(words, zeros, values, FORMAT: tl.constexpr):
+    """4-bit codes times `values`, summed over each 16 columns, two columns an instruction.
+
+    Each 16 values are scaled by their own largest, so float16's range is never in the way.
+    """
+    UNITS: tl.constexpr = values.shape[0] // UNIT
+    RANGE: tl.constexpr = 256.0 if FORMAT == "int4" else FP4_SHRINK
+    values = values.reshape(UNITS, UNIT)
+    largest = tl.maximum(tl.max(tl.abs(values), 1), 1e-30)
+    values *= (1 / largest * RANGE)[:, None]
+    even, odd = tl.split(values.reshape(UNITS, 2, 2, 2, 2))
+    firsts, seconds = tl.split(paired(even, odd).permute(0, 2, 3, 1))
+    first_words, second_words = tl.split(words.reshape(words.shape[0], UNITS, 2))
+    sums = add_word(tl.zeros_like(first_words), first_words, zeros, firsts, FORMAT)
+    low, high = halves(add_word(sums, second_words, zeros, seconds, FORMAT))
+    sums = low.to(tl.float32) + high.to(tl.float32)
+    return sums * (largest / (RANGE if FORMAT == "int4" else 1.0))[None, :]
+
+
+@triton.jit
+def add_word(sums, words, zeros, pairs, FORMAT: tl.constexpr):
+    """`pairs` [units, 2, 2] holds the four pairs of values for each column of `words`."""
+    evens, odds = tl.split(pairs)
+    x0, x2 = tl.split(evens)
+    x1, x3 = tl.split(odds)
+    sums = fma_pairs(word_pair(words, zeros, 0, FORMAT), x0[None, :], sums)
+    sums = fma_pairs(word_pair(words, zeros, 1, FORMAT), x1[None, :], sums)
+    sums = fma_pairs(word_pair(words, zeros, 2, FORMAT), x2[None, :], sums)
+    return fma_pairs(word_pair(words, zeros, 3, FORMAT), x3[None, :], sums)
+
+
+@triton.jit
+def add_tile(
+    acc, weights, rows, valid, start, values, value_scales,
+    WIDTH: tl.constexpr, WEIGHT_LEFT: tl.constexpr, ONCE: tl.constexpr,
+):  # fmt: skip
+    """`acc + tile @ values`, or without WEIGHT_LEFT `acc + values @ tile.T`.
+
+    With `value_scales`, the values are FP8 bytes like the weights, and meet them as such.
+    """
+    strip = load_strip(weights, rows, valid, start, None, WIDTH, WIDTH, ONCE)
+    if value_scales is None:
+        tile = decode(strip, weights.FORMAT, values.dtype)
+        left, right = (tile, values) if WEIGHT_LEFT else (values, tl.trans(tile))
+        acc = tl.dot(left, right, acc, input_precision="ieee")
+    else:  # summed in float32 here, since FP8 tensor cores accumulate with fewer bits
+        codes, scales, _, row_scales = strip
+        tile, factors = codes.to(tl.float8e4nv, bitcast=True), scales * row_scales
+        values = values.to(tl.float8e4nv, bitcast=True)
+        if WEIGHT_LEFT:
+            acc += tl.dot(tile, values) * factors * value_scales
+        else:
+            acc += tl.dot(values, tl.trans(tile)) * tl.trans(factors) * value_scales
+    return acc
+
+
+@triton.jit
+def load_value_scales(scales, tokens, valid, start, K: tl.constexpr, GROUP: tl.constexpr):
+    """The scales that `round_inputs` gave these tokens' columns from `start` on."""
+    SIZE: tl.constexpr = GROUP if GROUP else K
+    return tl.load(scales + tokens * ((K + SIZE - 1) // SIZE) + start // SIZE, valid, other=0.0)
