@@ -46,11 +46,13 @@ def expert_down_kernel(
     K: tl.constexpr = weights.K
     EXACT: tl.constexpr = hidden.dtype.element_ty == tl.float32
     rows, token = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
-    at, beside = rows[:, None], (ids + token * TOP_K, TOP_K, N)
     y = tl.zeros([BLOCK_N], tl.float32)
     release_next(PDL)
+    at, firsts = rows[:, None], ()
+    for slot in tl.static_range(TOP_K):
+        firsts += (tl.load(ids + token * TOP_K + slot).to(tl.int32) * N,)
     for start in tl.static_range(0, TOP_K * K, BLOCK_K):
-        strip, columns = load_vector_strip(weights, at, at < N, start, beside, BLOCK_K)
+        strip, columns = load_vector_strip(weights, at, at < N, start, firsts, BLOCK_K)
         if start == 0:
             wait_for_previous(PDL)
             if residual is not None:
@@ -59,7 +61,7 @@ def expert_down_kernel(
         y += times_vector(strip, values.to(tl.float32), weights.FORMAT, EXACT)
     if bias is not None:
         for slot in tl.static_range(TOP_K):
-            biases = tl.load(bias + tl.load(ids + token * TOP_K + slot) * N + rows, rows < N)
+            biases = tl.load(bias + firsts[slot] + rows, rows < N)
             y += tl.load(shares + token * TOP_K + slot) * biases.to(tl.float32)
     tl.store(out + token * N + rows, y, rows < N)
 

@@ -47,15 +47,15 @@ def gcd(a, b, c):
 @triton.jit
 def locate(weights, rows, start, beside, PER: tl.constexpr, WIDTH: tl.constexpr):
     """Row, index within the row and mask of the items that each stand for PER columns."""
+    COUNT: tl.constexpr = 1 if beside is None else len(beside)
     ITEMS: tl.constexpr = (weights.K + PER - 1) // PER
     items = start // PER + tl.arange(0, WIDTH // PER)
-    if beside is None:
-        mask = items < ITEMS
-    else:
-        ids, count, height = beside
-        mask = items < count * ITEMS
-        rows = rows + tl.load(ids + items // ITEMS, mask, other=0).to(tl.int64) * height
-        items = items % ITEMS
+    mask = items < ITEMS * COUNT
+    if beside is not None:
+        first = tl.zeros(items.shape, tl.int32)
+        for slot in tl.static_range(COUNT):
+            first = tl.where(items >= slot * ITEMS, beside[slot], first)
+        rows, items = rows + first, items % ITEMS
     return rows, items, mask
 
 
@@ -65,7 +65,7 @@ def load_strip(
 ):
     """WIDTH columns from `start` on, of `rows` [rows, 1]. What is not `valid` decodes as zero.
 
-    `beside` is (ids, count, height), to see that many experts side by side as one wide matrix.
+    `beside` is None, or a tuple of experts' first rows, to see them side by side as one matrix.
     A thread loads the scales of EACH neighbouring columns, so that they need not change threads.
     Weights that are read ONCE should not displace anything in L2.
     """
