@@ -3,8 +3,8 @@
 import asyncio
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from contextlib import aclosing, closing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import closing, suppress
 from typing import Any, Self
 
 import numpy as np
@@ -16,10 +16,11 @@ from autodeploy.config import Config
 from autodeploy.errors import AutoDeployError, RequestError
 from autodeploy.outputs import CompletionOutput, RequestOutput
 from autodeploy.progress import progress
-from autodeploy.runtime.completion import Completion, Event
-from autodeploy.runtime.engine import Engine, Stats
+from autodeploy.runtime.completion import Completion, Event, is_last
+from autodeploy.runtime.engine import Engine, Health, Stats
+from autodeploy.runtime.generation import Generation
 from autodeploy.runtime.memory import MemoryPlan
-from autodeploy.runtime.requests import Request, RequestBuilder
+from autodeploy.runtime.requests import Request, RequestBuilder, completions_of
 from autodeploy.runtime.text import Conversation
 from autodeploy.sampling_params import SamplingParams
 from autodeploy.transforms import Report
@@ -62,19 +63,35 @@ class LLM:
         """Answer one conversation or several. Other keywords go to the chat template."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
-        prompts = [self._requests.text.render_chat(c, **template_arguments) for c in conversations]
+        prompts = [self.render_chat(c, **template_arguments) for c in conversations]
         return self._run(self._build(prompts, sampling_params, add_special_tokens=False))
 
     def chat_prompt(self, messages: Conversation, **template_arguments: Any) -> list[int]:
         """The token ids that `chat` would send, for `stream`."""
-        text = self._requests.text
-        return text.encode(text.render_chat(messages, **template_arguments), False)
+        return self.tokenize(self.render_chat(messages, **template_arguments), False)
+
+    def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
+        """The text that `chat` would send. It already holds the special tokens."""
+        return self._requests.text.render_chat(messages, **template_arguments)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._requests.text.encode(text, add_special_tokens)
+
+    def detokenize(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        self._requests.text.require("turning ids into text")
+        self._requests.check_vocabulary("the list", *token_ids)
+        return self._requests.text.decode(token_ids, skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token stands for, which may be part of a character. It needs llguidance."""
+        self._requests.check_vocabulary("the call", token_id)
+        return self._requests.vocabulary.decode_bytes([token_id])
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
         """Yield each token's piece of the answer. Closing or dropping the stream cancels it."""
-        request = self._requests.build(prompt, sampling_params, streams=True)  # errors come now
+        request = self._build_stream(prompt, sampling_params)  # errors come now
 
         def pieces() -> Generator[CompletionOutput, None, None]:
             with closing(self._events(request.completions)) as events:
@@ -87,21 +104,39 @@ class LLM:
     ) -> list[RequestOutput]:
         """`generate` for asyncio. Cancelling the task cancels its requests."""
         requests = await asyncio.to_thread(self._build, _as_batch(prompts), sampling_params)
-        events = [event async for event in self._events_async(_completions(requests))]
-        return _results(requests, events)
+        events: list[Event] = []
+        with Generation(self.engine, requests) as generation:
+            while generation.unfinished:
+                events += [event for _, event in await generation.take()]
+        return _checked(generation.results(), events)
 
     async def stream_async(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
         """`stream` for asyncio."""
-        request = await asyncio.to_thread(self._requests.build, prompt, sampling_params, True)
-        async with aclosing(self._events_async(request.completions)) as events:
-            async for event in events:
-                yield _unless_error(event)
+        request = await asyncio.to_thread(self._build_stream, prompt, sampling_params)
+        with Generation(self.engine, [request]) as generation:
+            while generation.unfinished:
+                for _, event in await generation.take():
+                    yield _unless_error(event)
+
+    def prepare(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        add_special_tokens: bool = True,
+    ) -> Generation:
+        """Check and tokenize now, and stream later, several pieces at a time: for servers."""
+        options = {"streams": True, "add_special_tokens": add_special_tokens}
+        return Generation(self.engine, self._build(_as_batch(prompts), sampling_params, **options))
 
     @property
     def stats(self) -> Stats:
         return self.engine.stats()
+
+    @property
+    def health(self) -> Health:
+        return self.engine.health()
 
     @property
     def engine(self) -> Engine:
@@ -137,8 +172,13 @@ class LLM:
                 raise RequestError(f"prompt {index}: {error}" if prompts[1:] else error) from None
         return requests
 
+    def _build_stream(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+        if getattr(params, "prompt_logprobs", None) is not None:
+            raise RequestError("a stream has no prompt logprobs; use `generate`")
+        return self._requests.build(prompt, params, streams=True)
+
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
-        completions, events = _completions(requests), []
+        completions, events = completions_of(requests), []
         with (
             progress("Generating", len(completions)) as advance,
             closing(self._events(completions)) as arriving,
@@ -146,40 +186,20 @@ class LLM:
             for event in arriving:
                 events.append(event)
                 advance(1)
-        return _results(requests, events)
+        return _checked([request.result() for request in requests], events)
 
     def _events(self, completions: list[Completion]) -> Generator[Event, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with self._submitted(completions, events.put):
-            for _ in completions:
-                while not _is_last(event := _next(events)):
-                    yield event
-                yield event
-
-    async def _events_async(self, completions: list[Completion]) -> AsyncGenerator[Event, None]:
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
-
-        def deliver(event: Event) -> None:
-            with suppress(RuntimeError):  # the loop has closed, and nobody is listening
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        with self._submitted(completions, deliver):
-            for _ in completions:
-                while not _is_last(event := await events.get()):
-                    yield event
-                yield event
-
-    @contextmanager
-    def _submitted(
-        self, completions: list[Completion], deliver: Callable[[Event], object]
-    ) -> Iterator[None]:
         engine = self.engine
         for completion in completions:
-            completion.deliver = deliver
+            completion.deliver = events.put
         try:
             engine.submit(completions)
-            yield
-        except BaseException:  # Ctrl-C, a cancelled task, or a stream that was left
+            for _ in completions:
+                while not is_last(event := _next(events)):
+                    yield event
+                yield event
+        except BaseException:  # Ctrl-C, or a stream that was left
             engine.cancel(completions)
             raise
 
@@ -193,18 +213,10 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
     return [prompts] if is_one_prompt else prompts
 
 
-def _completions(requests: list[Request]) -> list[Completion]:
-    return [completion for request in requests for completion in request.completions]
-
-
 def _next(events: queue.SimpleQueue[Event]) -> Event:
     while True:  # a wait with no timeout can sleep through Ctrl-C
         with suppress(queue.Empty):
             return events.get(timeout=0.1)
-
-
-def _is_last(event: Event) -> bool:
-    return isinstance(event, AutoDeployError) or event.finish_reason is not None
 
 
 def _unless_error(event: Event) -> CompletionOutput:
@@ -213,9 +225,8 @@ def _unless_error(event: Event) -> CompletionOutput:
     return event
 
 
-def _results(requests: list[Request], events: list[Event]) -> list[RequestOutput]:
+def _checked(results: list[RequestOutput], events: list[Event]) -> list[RequestOutput]:
     """Raise the first failure, if any, with the results of the requests that did finish."""
-    results = [request.result() for request in requests]
     for event in events:
         if isinstance(event, RequestError):
             event.results = results

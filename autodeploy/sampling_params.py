@@ -42,6 +42,8 @@ class SamplingParams(BaseModel):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
     logprobs: LogprobCount | None = None
     prompt_logprobs: LogprobCount | None = None
+    skip_special_tokens: bool = True
+    json_schema: dict[str, Any] | None = None
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -49,7 +51,9 @@ class SamplingParams(BaseModel):
         except ValidationError as errors:
             error = errors.errors()[0]
             problem = "no such field" if error["type"] == "extra_forbidden" else error["msg"]
-            given = f"{error['loc'][0]}={error['input']!r}"
+            given = f"{error['loc'][0]}={error['input']!r:.80}"
             raise RequestError(f"SamplingParams({given}): {problem}") from None
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}")
+        if self.json_schema is not None and (self.min_tokens or self.ignore_eos):
+            raise RequestError("a JSON schema ends the answer: omit min_tokens and ignore_eos")

@@ -1,9 +1,10 @@
-"""Penalties, logit bias and `min_tokens`: changes to the logits before sampling.
+"""Penalties, logit bias, `min_tokens` and grammars: changes to the logits before sampling.
 
-They keep no state between steps, so preemption and cancellation have nothing to restore.
+Each follows from a sequence's tokens, so preemption and cancellation have nothing to restore.
 """
 
 from array import array
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
@@ -49,3 +50,24 @@ def add_biases(logits: Tensor, batch: list[Work]) -> Tensor:
     places = upload(np.array(list(biases)), logits.device)
     amounts = upload(np.array(list(biases.values()), np.float32), logits.device)
     return logits.float().flatten().index_add(0, places, amounts).view(logits.shape)
+
+
+def apply_grammars(logits: Tensor, batch: list[Work], in_flight: Callable[[int], int]) -> Tensor:
+    """A copy in which rows with a grammar keep only what it allows, or `logits` if none has one.
+
+    `in_flight` waits for a row's token of the last step. This step's layers are already launched.
+    """
+    rows, masks = [], bytearray()
+    for row, work in enumerate(batch):
+        sequence = work.sequence
+        if sequence.grammar is not None and work.samples:
+            newest = [in_flight(sequence.in_flight_row)] if sequence.in_flight else []
+            rows.append(row)
+            masks += sequence.grammar.allowed(sequence.tokens, newest)
+    if not rows:
+        return logits
+    device = logits.device
+    packed = upload(np.frombuffer(masks, np.uint8).reshape(len(rows), -1, 1), device)
+    bits = packed & upload(1 << np.arange(8, dtype=np.uint8), device)
+    banned, places = bits.flatten(1)[:, : logits.shape[1]] == 0, upload(np.array(rows), device)
+    return logits.index_copy(0, places, logits[places].masked_fill_(banned, -np.inf))

@@ -8,8 +8,13 @@ from autodeploy.runtime.detokenizer import Detokenizer, StopStrings
 from autodeploy.runtime.sampler import Scores
 from autodeploy.runtime.sequence import Sequence
 from autodeploy.runtime.text import Text
+from autodeploy.sampling_params import SamplingParams
 
 Event = CompletionOutput | AutoDeployError
+
+
+def is_last(event: Event) -> bool:
+    return isinstance(event, AutoDeployError) or event.finish_reason is not None
 
 
 class Completion:
@@ -18,14 +23,15 @@ class Completion:
     deliver: Callable[[Event], object]  # set before submitting; it must not block
 
     def __init__(
-        self, index: int, sequence: Sequence, text: Text, stop: list[str], streams: bool
+        self, index: int, sequence: Sequence, text: Text, params: SamplingParams, streams: bool
     ) -> None:
         self.sequence = sequence
         self.prompt_logprobs: list[Logprobs | None] = [None]
         self._text, self._streams = text, streams
         has_text = text.tokenizer is not None
-        self._detokenizer = Detokenizer(text.decode, sequence.tokens) if has_text else None
-        self._stop_strings = StopStrings(stop) if stop else None
+        decode = text.decode if params.skip_special_tokens else text.decode_all
+        self._detokenizer = Detokenizer(decode, sequence.tokens) if has_text else None
+        self._stop_strings = StopStrings(params.stop) if params.stop else None
         self.output = self._blank(index)  # what has not been delivered yet, or the last piece
         self._pieces: list[str] = []
 

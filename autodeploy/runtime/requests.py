@@ -3,7 +3,8 @@
 import logging
 import secrets
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,9 +12,13 @@ import torch
 from autodeploy.errors import CheckpointError, RequestError
 from autodeploy.outputs import RequestOutput
 from autodeploy.runtime.completion import Completion
+from autodeploy.runtime.grammar import Grammar, compile_schema, read_vocabulary
 from autodeploy.runtime.sequence import Sampling, Sequence
 from autodeploy.runtime.text import Text
 from autodeploy.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 logger = logging.getLogger("autodeploy")
 
@@ -54,6 +59,10 @@ class Request:
         )
 
 
+def completions_of(requests: list[Request]) -> list[Completion]:
+    return [completion for request in requests for completion in request.completions]
+
+
 class RequestBuilder:
     def __init__(self, text: Text, limits: Limits, generation_config: Any) -> None:
         self.text, self.limits = text, limits
@@ -70,16 +79,27 @@ class RequestBuilder:
     ) -> Request:
         ids = self._token_ids(prompt, add_special_tokens)
         params = self._resolve(SamplingParams() if params is None else params)
-        if streams and params.prompt_logprobs is not None:
-            raise RequestError("a stream has no prompt logprobs; use `generate`")
         room = min(self.limits.max_seq_len, self.limits.cache_tokens + 1)
         new_tokens = params.max_tokens or max(DEFAULT_MAX_TOKENS, params.min_tokens or 0)
         max_length = min(len(ids) + new_tokens, room)
-        completions = []
+        matcher, completions = self._matcher(params.json_schema), []
         for index in range(params.n):
-            sequence = Sequence(ids, max_length, self._sampling(params, index))
-            completions.append(Completion(index, sequence, self.text, params.stop, streams))
+            grammar = None if matcher is None else Grammar(matcher, len(ids))
+            sequence = Sequence(ids, max_length, self._sampling(params, index), grammar)
+            completions.append(Completion(index, sequence, self.text, params, streams))
         return Request(prompt if isinstance(prompt, str) else None, ids, completions)
+
+    @cached_property
+    def vocabulary(self) -> "LLTokenizer":
+        tokenizer = self.text.require("a JSON schema")
+        return read_vocabulary(tokenizer, self.limits.vocab_size, self._eos_ids)
+
+    def _matcher(self, schema: dict[str, Any] | None) -> "LLMatcher | None":
+        if schema is None:
+            return None
+        if not self._eos_ids:
+            raise RequestError("a JSON schema needs an end-of-text token, and this model has none")
+        return compile_schema(schema, self.vocabulary)
 
     def _token_ids(self, prompt: Any, add_special_tokens: bool) -> np.ndarray:
         limits = self.limits
@@ -115,10 +135,10 @@ class RequestBuilder:
                 f"the prompt has {len(ids)} tokens, but max_num_tokens is "
                 f"{limits.whole_prompt_tokens} and enable_chunked_prefill is off"
             )
-        self._check_vocabulary("the prompt", int(ids.min()), int(ids.max()))
+        self.check_vocabulary("the prompt", int(ids.min()), int(ids.max()))
         return ids
 
-    def _check_vocabulary(self, where: str, *tokens: int) -> None:
+    def check_vocabulary(self, where: str, *tokens: int) -> None:
         size = self.limits.vocab_size
         for token in tokens:
             if not 0 <= token < size:
@@ -134,11 +154,13 @@ class RequestBuilder:
                 fields["min_tokens"] = min(fields["min_tokens"], fields["max_tokens"])
             elif "max_tokens" not in given:
                 fields["max_tokens"] = max(fields["min_tokens"], fields["max_tokens"])
+        if params.json_schema is not None:
+            fields["min_tokens"] = params.min_tokens
         if given.keys() & {"top_k", "top_p", "min_p", "seed"} or params.n != 1:
             fields.setdefault("temperature", 1.0)  # these ask for sampling
         params = SamplingParams(**fields)  # fields may have been assigned since they were checked
-        self._check_vocabulary("stop_token_ids", *params.stop_token_ids)
-        self._check_vocabulary("logit_bias", *params.logit_bias or ())
+        self.check_vocabulary("stop_token_ids", *params.stop_token_ids)
+        self.check_vocabulary("logit_bias", *params.logit_bias or ())
         if params.stop:
             self.text.require("`stop`")
         return params

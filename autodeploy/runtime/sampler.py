@@ -1,5 +1,6 @@
 """Choosing tokens on the device, and starting their copy to the host."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from autodeploy.custom_ops.penalise import penalise
 from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens
 from autodeploy.custom_ops.registry import Target, fastest
 from autodeploy.custom_ops.token_floors import token_floors
-from autodeploy.runtime.adjustments import add_biases, penalty_inputs
+from autodeploy.runtime.adjustments import add_biases, apply_grammars, penalty_inputs
 from autodeploy.runtime.sequence import Work
 from autodeploy.runtime.transfer import download, upload
 
@@ -32,12 +33,16 @@ class Scores(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """A step's results on their way to the host. Wait for `ready` before reading them."""
+    """A step's results on their way to the host. `wait` before reading them."""
 
     picks: Tensor  # [sequences, 2] as `pick_tokens` writes them
     scores: Scores | None  # for every sequence, if any wants logprobs
     prompt_scores: Scores | None  # for the scored positions, in batch order
     ready: torch.cuda.Event | None
+
+    def wait(self) -> None:
+        if self.ready is not None:
+            self.ready.synchronize()
 
 
 class Sampler:
@@ -51,12 +56,13 @@ class Sampler:
         self._penalise = fastest(penalise, target, examples[logits_dtype])
         self._token_floors = {d: fastest(token_floors, target, e) for d, e in examples.items()}
 
-    def sample(self, logits: Tensor, batch: list[Work]) -> Samples:
+    def sample(self, logits: Tensor, batch: list[Work], in_flight: Callable[[int], int]) -> Samples:
         """Pick a token for every sequence. Those in mid-prompt simply ignore theirs."""
         count = len(batch)
         raw, picks = logits[:count], self._out[:count]
         penalties = penalty_inputs(batch, self._out[:, 0])
         adjusted = add_biases(self._penalise(raw, *penalties) if penalties else raw, batch)
+        adjusted = apply_grammars(adjusted, batch, in_flight)
         self._pick_tokens(adjusted, self._draw(adjusted, batch), picks)
 
         scores = prompt_scores = None

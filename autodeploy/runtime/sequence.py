@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autodeploy.runtime.grammar import Grammar
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -33,7 +35,13 @@ class Sampling:
 class Sequence:
     """Once submitted, only the engine's thread touches it."""
 
-    def __init__(self, prompt: np.ndarray, max_length: int, sampling: Sampling) -> None:
+    def __init__(
+        self,
+        prompt: np.ndarray,
+        max_length: int,
+        sampling: Sampling,
+        grammar: Grammar | None = None,
+    ) -> None:
         self.sampling = sampling
         self.prompt_length = len(prompt)
         self.max_length = max_length
@@ -42,6 +50,7 @@ class Sequence:
         # Owned by the engine. A token in flight has been sampled, but is still on the device.
         self.in_flight = 0
         self.in_flight_row = 0  # of the last step's samples
+        self.grammar = grammar
 
         # Owned by the scheduler.
         self.computed = 0  # tokens whose K and V a launched step has written or will write

@@ -52,9 +52,12 @@ class Text:
         known = [token for token in tokens if token < self._size]
         return self._decoder.decode(known, skip_special_tokens=skip_special_tokens)
 
+    def decode_all(self, tokens: list[int]) -> str:
+        return self.decode(tokens, skip_special_tokens=False)
+
     def spell(self, token: int) -> str | None:
         if self.tokenizer is not None and token not in self._spellings:
-            self._spellings[token] = self.decode([token], skip_special_tokens=False)
+            self._spellings[token] = self.decode_all([token])
         return self._spellings.get(token)
 
 
