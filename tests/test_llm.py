@@ -134,6 +134,24 @@ def test_asyncio(llm):
     assert texts == [result.outputs[0].text for result in llm.generate(prompts, greedy(20))]
 
 
+def test_a_prepared_generation_gives_what_has_piled_up(llm):
+    prompts, params = random_prompts(30, 5), greedy(20, prompt_logprobs=0)
+
+    async def take_twice():
+        with llm.prepare(prompts, params) as generation:
+            first = await generation.take()
+            assert [len(result.prompt_logprobs) for result in generation.results()] == [30, 5]
+            await asyncio.to_thread(wait_until_idle, llm)
+            rest = await generation.take(pause=3600) if generation.unfinished else []
+            assert not generation.unfinished
+            return first + rest
+
+    pieces = asyncio.run(take_twice())
+    for number, result in enumerate(llm.generate(prompts, params)):
+        tokens = [token for at, piece in pieces if at == number for token in piece.token_ids]
+        assert tokens == result.outputs[0].token_ids
+
+
 def test_a_cancelled_task_frees_its_pages(llm):
     async def cancel_in_the_third_step():
         task = asyncio.create_task(llm.generate_async([5, 6], greedy(200)))

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from array import array
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -113,8 +114,10 @@ class RequestBuilder:
         elif isinstance(prompt, torch.Tensor):
             prompt = prompt.tolist()
         try:
+            if isinstance(prompt, list | tuple):
+                array("q", prompt)  # numpy would widen every item to the longest string among them
             ids = np.array(prompt)
-        except (ValueError, TypeError):  # ragged
+        except (ValueError, TypeError, OverflowError):
             ids = np.array(None)
         if ids.size == 0:
             raise RequestError("the prompt is empty")

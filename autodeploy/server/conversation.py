@@ -13,7 +13,7 @@ from autodeploy.server.protocol import Conversing, Message, Tool
 from autodeploy.server.service import Service
 
 # What transformers passes to a template, beside the arguments of `apply_chat_template`.
-RESERVED = {"messages", "conversations"}
+RESERVED = {"self", "messages", "conversations"}
 
 
 def render(service: Service, body: Conversing, tools: list[Tool]) -> str:
@@ -77,12 +77,13 @@ def _with_calls_as_text(service: Service, message: dict[str, Any]) -> dict[str, 
     if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
         return message
     form = service.tool_call_form or {}
-    opening, closing = form.get("open"), form.get("close", "")
-    if form.get("content") != "json" or not (isinstance(opening, str) and isinstance(closing, str)):
+    if form.get("content") != "json" or "open" not in form or "close_pattern" in form:
         raise RequestError(
             "this model's chat template leaves out the `tool_calls` of earlier messages, and no "
             "response template says how to write them as JSON"
         )
+    markers = form["open"], form.get("close", "")
+    opening, closing = (marker if isinstance(marker, str) else marker[0] for marker in markers)
     regions = calls if form.get("repeats") else [calls]
     text = "".join(opening + json.dumps(region, ensure_ascii=False) + closing for region in regions)
     return message | {"content": message["content"] + text}

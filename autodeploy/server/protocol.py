@@ -3,13 +3,16 @@
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from autodeploy import RequestError, SamplingParams
 
 MAX_ALTERNATIVES = 20
 MAX_FIELDS = 128
+MAX_MESSAGES = 1 << 14
+MAX_TOOLS = 1024
+MAX_DETOKENIZED = 1 << 20
 
 # Fields that cannot change an answer, and unsupported ones at the value that does nothing.
 IGNORED = {"user", "metadata", "prompt_cache_key", "safety_identifier", "service_tier"}
@@ -29,6 +32,13 @@ Biases = Annotated[dict[str, Any], Field(max_length=1024)]
 
 class Part(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, fields: object) -> object:
+        if isinstance(fields, dict) and len(fields) > MAX_FIELDS:  # each would make an error
+            raise ValueError(f"an object may have at most {MAX_FIELDS} fields")
+        return fields
 
 
 class Body(Part):
@@ -123,7 +133,7 @@ class GenerationBody(Body, Sampling):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Any  # the engine checks it, without making an object for each id
+    prompt: str | list[Any]  # `LLM.prepare` checks the list
     max_tokens: int = 16
     logprobs: Alternatives | None = None
     echo: bool = False
@@ -176,8 +186,8 @@ class Tool(Part):
 
 
 class Conversing(Body):
-    messages: Many[Message] = []
-    tools: Many[Tool] = []
+    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = []
+    tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)] = []
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Annotated[dict[str, Any], Field(max_length=MAX_FIELDS)] = {}
@@ -198,4 +208,4 @@ class TokenizeBody(Conversing):
 
 
 class DetokenizeBody(Body):
-    tokens: Many[int]
+    tokens: Annotated[Many[int], Field(max_length=MAX_DETOKENIZED)]

@@ -63,6 +63,11 @@ def test_eos_is_in_the_ids_and_not_in_the_text(llm, monkeypatch):
     assert (whole.text, whole.token_ids[1:], whole.finish_reason) == ("ab", [2], "stop")
 
 
+def test_special_tokens_can_be_kept(llm, monkeypatch):
+    assert say(llm, monkeypatch, "a<s>b")[0].text == "ab"
+    assert say(llm, monkeypatch, "a<s>b", skip_special_tokens=False)[0].text == "a<s>b"
+
+
 def test_sentencepiece_spaces_and_bytes_survive():
     words = ["▁hi", "▁there", *(f"<0x{byte:02X}>" for byte in EMOJI.encode())]
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
