@@ -6,6 +6,7 @@ import sys
 import typer
 
 from autodeploy.cli.bench import bench
+from autodeploy.cli.serve import serve
 from autodeploy.cli.text import chat, generate
 from autodeploy.errors import AutoDeployError
 
@@ -15,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, bench):
+for command in (generate, chat, serve, bench):
     app.command()(command)
 
 
