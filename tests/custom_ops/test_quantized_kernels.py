@@ -43,10 +43,10 @@ def check_linear(draw, format, tokens, n, k, dtype):
     assert relative_error(found, expected) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40, 260])
+@pytest.mark.parametrize("tokens", [1, 3, 40, 200])
 @pytest.mark.parametrize("format", FORMATS)
 def test_linear(draw, half, format, tokens):
-    check_linear(draw, format, tokens, 25, 352, half)
+    check_linear(draw, format, tokens, 25, 352 if format in ("mxfp4", "int4") else 368, half)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
@@ -105,8 +105,8 @@ def test_many_tokens_meet_fp8_weights_as_fp8(draw, half, format, n):
     )
     expected = ops.linear(as_fp8(x, weight.format.group), in_float32(weight), bias.float())
     assert relative_error(linear.linear(x, weight, bias), expected) < TOLERANCE[half]
-    expected = ops.linear(x[:, :64].float(), in_float32(weight), bias.float())
-    assert relative_error(linear.linear(x[:, :64], weight, bias), expected) < TOLERANCE[half]
+    expected = ops.linear(x[:, :16].float(), in_float32(weight), bias.float())
+    assert relative_error(linear.linear(x[:, :16], weight, bias), expected) < TOLERANCE[half]
 
 
 def make_experts(draw, format, count, hidden, width):
@@ -117,7 +117,8 @@ def make_experts(draw, format, count, hidden, width):
 @pytest.mark.parametrize(("tokens", "count"), [(1, 5), (9, 4), (40, 4)])
 @pytest.mark.parametrize("format", FORMATS)
 def test_experts(draw, half, kernel_device, format, tokens, count):
-    x, experts = draw(1, tokens, 160), make_experts(draw, format, count, 160, 96)
+    width = 96 if format in ("mxfp4", "int4") else 80  # an odd number of groups
+    x, experts = draw(1, tokens, 160), make_experts(draw, format, count, 160, width)
     weights, ids = torch.rand(tokens, count, device=kernel_device).topk(3)
     exact = experts._replace(up=in_float32(experts.up), down=in_float32(experts.down))
     expected = ops.moe(x.float(), exact, ids, weights)

@@ -39,7 +39,8 @@ def test_float32_matches_transformers_and_the_weights_stay_quantized(name, devic
         assert head is None and (layers == [None, None, "mxfp4", "mxfp4"] or all(layers))
         assert not llm.report["keep_weights_quantized"].declined
         if device == "cuda":
-            assert not any("reference" in note for note in llm.report["select_kernels"].notes[:-1])
+            notes = llm.report["select_kernels"].notes
+            assert not any(note.startswith(("linear: ref", "moe: ref")) for note in notes)
             assert llm.engine.runner.graphs
 
 

@@ -12,7 +12,7 @@ from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.products import (
     FP8_DEPTH,
     add_tile,
-    load_value_scales,
+    finish_tiles,
     takes_fp8_inputs,
 )
 from autodeploy.custom_ops.kernels.segments import find_block
@@ -47,11 +47,11 @@ def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.con
 
 @triton.jit
 def grouped_kernel(
-    x, x_scales, order, starts, shares, weights, bias, out, x_stride,
+    x, x_scales, order, starts, shares, weights, bias, out, x_stride, SCALES: tl.constexpr,
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
-    PDL: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies one block of one expert's pairs by a block of that expert's rows."""
     column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -68,20 +68,22 @@ def grouped_kernel(
     expert = expert.to(tl.int64)
     depth = tl.arange(0, BLOCK_K)
     inputs = x + pairs // PAIRS_PER_ROW * x_stride + depth[None, :]
-    at = expert * ((2 if GATED else 1) * N) + rows[:, None]
+    first = expert * ((2 if GATED else 1) * N)
+    at = first + rows[:, None]
     exists, rows = (rows[:, None] < N) | (N % BLOCK_N == 0), rows[None, :]
     y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for start in range(0, K, BLOCK_K):
+    scales = None if x_scales is None else x_scales + pairs // PAIRS_PER_ROW * SCALES
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         inside = depth < (BLOCK_K if K % BLOCK_K == 0 else K - start)
-        values, scales = tl.load(inputs + start, valid & inside[None, :], other=0), None
-        if x_scales is not None:
-            tokens = pairs // PAIRS_PER_ROW
-            scales = load_value_scales(x_scales, tokens, valid, start, K, weights.GROUP)
+        values = tl.load(inputs + start, valid & inside[None, :], other=0)
         y = add_tile(y, weights, at, exists, start, values, scales, BLOCK_K, False, False)
         if GATED:
             up = add_tile(up, weights, at + N, exists, start, values, scales, BLOCK_K, False, False)
     release_next(PDL)
+    y = finish_tiles(y, weights, first + rows, rows < N, scales)
+    if GATED:
+        up = finish_tiles(up, weights, first + N + rows, rows < N, scales)
     y = expert_epilogue(y, up, bias, expert, rows, N, ACTIVATION, GATED, LIMIT, ALPHA)
     if shares is not None:
         y *= tl.load(shares + pairs, valid)
@@ -109,7 +111,7 @@ def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tup
     if element_size > 2:
         return 16, 32, 32, 4, 2
     if element_size == 1:
-        return 128, 64 if gated else 128, FP8_DEPTH, 8, 3
+        return 64, 64 if gated else 128, FP8_DEPTH, 4, 3
     if pairs_per_expert <= 12:
         return 16, 32 if gated else 64, 128, 4, 4
     if pairs_per_expert <= 96:
@@ -138,8 +140,9 @@ def expert_gemms(
         most_blocks = min(pairs, blocks(pairs, m) + count - 1)
         grouped_kernel[(most_blocks * blocks(n, columns),)](
             rows, scales, order, starts, shares, kernel_weights(weight), bias, product,
-            rows.stride(0), count, power_of_two(count), pairs // len(rows), n, m, columns, depth,
-            *epilogue, num_warps=warps, num_stages=stages, **chained(pdl),
+            rows.stride(0), 0 if scales is None else scales.shape[1],
+            count, power_of_two(count), pairs // len(rows), n, m, columns, depth,
+            *epilogue, stages, num_warps=warps, **chained(pdl),
         )  # fmt: skip
         return product
 

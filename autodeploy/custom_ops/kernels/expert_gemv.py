@@ -50,7 +50,7 @@ def expert_down_kernel(
     release_next(PDL)
     at, firsts = rows[:, None], ()
     for slot in tl.static_range(TOP_K):
-        firsts += (tl.load(ids + token * TOP_K + slot).to(tl.int32) * N,)
+        firsts += (tl.load(ids + token * TOP_K + slot).to(tl.int32) * N,)  # type: ignore[assignment]
     for start in tl.static_range(0, TOP_K * K, BLOCK_K):
         strip, columns = load_vector_strip(weights, at, at < N, start, firsts, BLOCK_K)
         if start == 0:

@@ -7,7 +7,7 @@ from torch import Tensor
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
-from autodeploy.custom_ops.kernels.products import FP8_DEPTH, add_tile, load_value_scales
+from autodeploy.custom_ops.kernels.products import FP8_DEPTH, add_tile, finish_tiles
 from autodeploy.custom_ops.kernels.strips import kernel_weights
 from autodeploy.formats import Matrix, bits_per_weight
 
@@ -16,10 +16,10 @@ SKINNY_TOKENS = 16  # the fewest that a tile holds
 
 @triton.jit(do_not_specialize=["token_count"])
 def gemm_kernel(
-    x, x_scales, weights, bias, residual, out, token_count, x_stride,
+    x, x_scales, weights, bias, residual, out, token_count, x_stride, SCALES: tl.constexpr,
     N: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
-    PDL: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The weight is the left operand, since tensor cores want that side tall.
 
@@ -37,23 +37,24 @@ def gemm_kernel(
         firsts = tl.arange(0, SLICES)[:, None, None] * WIDTH
     down = firsts + tl.arange(0, WIDTH)[:, None]
     up, present = y, tokens < token_count
+    inputs, exists = x + tokens * x_stride + down, rows < N
+    if x_scales is not None:
+        x_scales += tl.where(present, tokens, 0) * SCALES
     wait_for_previous(PDL)
-    for start in range(0, K, BLOCK_K):
-        values = tl.load(
-            x + tokens * x_stride + start + down, present & (start + down < K), other=0
-        )
-        scales = None
-        if x_scales is not None:
-            scales = load_value_scales(x_scales, tokens, present, start, K, weights.GROUP)
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        values = tl.load(inputs + start, present & (down < K - start), other=0)
         at = start + firsts
-        y = add_tile(y, weights, rows, rows < N, at, values, scales, WIDTH, True, ONCE)
+        y = add_tile(y, weights, rows, exists, at, values, x_scales, WIDTH, True, ONCE)
         if GATED:
-            up = add_tile(up, weights, rows + N, rows < N, at, values, scales, WIDTH, True, ONCE)
+            up = add_tile(up, weights, rows + N, exists, at, values, x_scales, WIDTH, True, ONCE)
     release_next(PDL)  # any earlier, and the next kernel's programs crowd onto the few free SMs
     if SLICES > 1:
         y, up = tl.sum(y, 0), tl.sum(up, 0)
+    y = finish_tiles(y, weights, rows, exists, x_scales)
+    if GATED:
+        up = finish_tiles(up, weights, rows + N, exists, x_scales)
     y = epilogue(y, up, bias, rows, N, ACTIVATION, GATED)
-    mask = present & (rows < N)
+    mask = present & exists
     if residual is not None:
         y += tl.load(residual + tokens * N + rows, mask).to(tl.float32)
     tl.store(out + tokens * N + rows, y, mask)
@@ -63,12 +64,15 @@ def gemm_tile(
     tokens: int, n: int, k: int, gated: bool, bits: int, fp8_inputs: bool
 ) -> tuple[int, ...]:
     """Tokens, rows, depth and slices of a tile, then warps and pipeline stages."""
+    block = min(max(SKINNY_TOKENS, power_of_two(tokens)), 128 if fp8_inputs else 64)
     if fp8_inputs:
-        return 128, 64 if gated else 128, FP8_DEPTH, 1, 8, 3
-    stages, tall = 3 if gated else 4, n >= 2048 and (gated or n > k)
-    if tokens > SKINNY_TOKENS:
-        return min(power_of_two(tokens), 64), 64, 128, 1, 4, 3
-    return (SKINNY_TOKENS, *((64, 128, 1) if tall else (16, 256, 4)), 4, stages)
+        return block, 64, FP8_DEPTH, 1, 4, 4
+    stages, tall = 3 if gated else 4, n >= 2048 and (gated or (n > k and bits == 16))
+    if block > SKINNY_TOKENS:
+        return block, 64, 128, 1, 4, 3
+    if tall:
+        return (block, 32, 256, 1, 2, 4) if bits == 4 else (block, 64, 128, 1, 4, stages)
+    return block, 16, 256 if bits == 16 else 512, 4, 4, stages
 
 
 def gemm(
@@ -89,6 +93,7 @@ def gemm(
     )
     gemm_kernel[(blocks(tokens, tile[0]), blocks(n, tile[1]))](
         x, x_scales, kernel_weights(weight), bias, residual, out, tokens, x.stride(0),
-        n, activation, gated, *tile, num_warps=warps, num_stages=stages, **chained(pdl),
+        0 if x_scales is None else x_scales.shape[1], n, activation, gated, *tile, stages,
+        num_warps=warps, **chained(pdl),
     )  # fmt: skip
     return out

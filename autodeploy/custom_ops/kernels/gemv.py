@@ -86,9 +86,11 @@ class Tile(NamedTuple):
 
 
 def gemv_tile(k: int, gated: bool, bits: int) -> Tile:
-    columns = min(max(32, power_of_two(k)), 16384)
-    values = {4: 32768, 8: 16384}.get(bits, 4096)  # narrow weights share the work on the vector
-    rows = max(1, values // (columns * (2 if gated else 1)))
+    """Narrower weights come in more rows, which share the work of preparing the vector."""
+    columns = min(max(32, power_of_two(k)), 4096 if bits == 4 else 16384)
+    rows = max(1, {4: 32768, 8: 16384}.get(bits, 4096) // columns)
+    if gated and rows > (4 if bits == 8 else 1):
+        rows //= 2
     return Tile(rows, columns, max(4, columns // 2048))
 
 

@@ -65,8 +65,9 @@ def latent_kernel(
     acc = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
     for tile in range(split * span, end, BLOCK_KEYS):
         at = tile + offsets
-        slots = tl.load(table + at // PAGE, at < end, other=0) * PAGE + at % PAGE
-        entries, written = cache + slots[:, None] * WIDTH, at[:, None] < end
+        # Not `slots * WIDTH`: Triton would take every slot for a multiple of PAGE, and so aligned.
+        places = tl.load(table + at // PAGE, at < end, other=0) * (PAGE * WIDTH) + at % PAGE * WIDTH
+        entries, written = cache + places[:, None], at[:, None] < end
         latents = tl.load(entries + ranks, written & (ranks < RANK), other=0)
         keys = tl.load(entries + RANK + dims, written & (dims < ROTARY), other=0)
         latents, keys = from_cache(latents, turned.dtype), from_cache(keys, turned.dtype)

@@ -15,7 +15,7 @@ from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.formats import Matrix, Quantized
 from autodeploy.formats.codes import E4M3
 
-DECODED_TOKENS = 256  # with more, expanding a quantized weight for cuBLAS pays
+DECODED_TOKENS = 192  # with more, expanding a quantized weight for cuBLAS pays
 
 
 def linear(

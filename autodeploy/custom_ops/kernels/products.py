@@ -19,7 +19,7 @@ from autodeploy.custom_ops.kernels.strips import (
 from autodeploy.formats import Quantized
 
 FP8_DEPTH = 128  # of a tile whose inputs are FP8; it is also the group of block FP8
-WEIGHT_ONLY_TOKENS = 64  # up to here memory bounds a product, so rounding its inputs gains nothing
+WEIGHT_ONLY_TOKENS = 16  # up to here memory bounds a product, so rounding its inputs gains nothing
 
 
 def takes_fp8_inputs(weight: Quantized, tokens: float) -> bool:
@@ -104,26 +104,26 @@ def add_tile(
 ):  # fmt: skip
     """`acc + tile @ values`, or without WEIGHT_LEFT `acc + values @ tile.T`.
 
-    With `value_scales`, the values are FP8 bytes like the weights, and meet them as such.
+    With `value_scales`, which points to each token's, the values are FP8 bytes like the weights.
     """
     strip = load_strip(weights, rows, valid, start, None, WIDTH, WIDTH, ONCE)
     if value_scales is None:
         tile = decode(strip, weights.FORMAT, values.dtype)
-        left, right = (tile, values) if WEIGHT_LEFT else (values, tl.trans(tile))
-        acc = tl.dot(left, right, acc, input_precision="ieee")
-    else:  # summed in float32 here, since FP8 tensor cores accumulate with fewer bits
-        codes, scales, _, row_scales = strip
-        tile, factors = codes.to(tl.float8e4nv, bitcast=True), scales * row_scales
+    else:
+        tile = strip[0].to(tl.float8e4nv, bitcast=True)
         values = values.to(tl.float8e4nv, bitcast=True)
-        if WEIGHT_LEFT:
-            acc += tl.dot(tile, values) * factors * value_scales
-        else:
-            acc += tl.dot(values, tl.trans(tile)) * tl.trans(factors) * value_scales
+    left, right = (tile, values) if WEIGHT_LEFT else (values, tl.trans(tile))
+    if value_scales is not None and weights.GROUP != 0:
+        factors = strip[1] if WEIGHT_LEFT else tl.trans(strip[1])
+        acc += tl.dot(left, right) * factors * tl.load(value_scales + start // weights.GROUP)
+    else:
+        acc = tl.dot(left, right, acc, input_precision="ieee")
     return acc
 
 
 @triton.jit
-def load_value_scales(scales, tokens, valid, start, K: tl.constexpr, GROUP: tl.constexpr):
-    """The scales that `round_inputs` gave these tokens' columns from `start` on."""
-    SIZE: tl.constexpr = GROUP if GROUP else K
-    return tl.load(scales + tokens * ((K + SIZE - 1) // SIZE) + start // SIZE, valid, other=0.0)
+def finish_tiles(acc, weights, rows, valid, value_scales):
+    """Apply the scales that were the same for every tile. `rows` broadcasts against `acc`."""
+    if value_scales is not None and weights.GROUP == 0:
+        acc *= tl.load(weights.row_scales + rows, valid) * tl.load(value_scales)
+    return acc

@@ -33,10 +33,12 @@ class Weights(NamedTuple):
 
 
 def kernel_weights(matrix: Matrix) -> Weights:
-    parts, name, group = (matrix, None, None, None), "plain", 0
-    if isinstance(matrix, Quantized):
-        parts, name, group = matrix.parts[:4], matrix.format.name, matrix.format.group or 0
-    return Weights(*parts, *map(tl.constexpr, (name, group, matrix.shape[-1])))
+    width = tl.constexpr(matrix.shape[-1])
+    if not isinstance(matrix, Quantized):
+        return Weights(matrix, None, None, None, tl.constexpr("plain"), tl.constexpr(0), width)
+    (name, group, _), _, codes, scales, zeros, row_scales, _ = matrix
+    settings = tl.constexpr(name), tl.constexpr(group or 0), width
+    return Weights(codes, scales, zeros, row_scales, *settings)
 
 
 @triton.constexpr_function
@@ -50,7 +52,7 @@ def locate(weights, rows, start, beside, PER: tl.constexpr, WIDTH: tl.constexpr)
     COUNT: tl.constexpr = 1 if beside is None else len(beside)
     ITEMS: tl.constexpr = (weights.K + PER - 1) // PER
     items = start // PER + tl.arange(0, WIDTH // PER)
-    mask = items < ITEMS * COUNT
+    mask = tl.arange(0, WIDTH // PER) < ITEMS * COUNT - start // PER
     if beside is not None:
         first = tl.zeros(items.shape, tl.int32)
         for slot in tl.static_range(COUNT):
