@@ -14,13 +14,19 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8
 
 
 @pytest.mark.parametrize(
-    ("model", "capability"),
-    [("qwen3-0.6b", 90), ("glm-4.7-flash", 90), ("qwen3-30b-a3b", 86), ("llama-8b", 100)],
+    ("model", "capability", "settings"),
+    [
+        ("qwen3-0.6b", 90, []),
+        ("glm-4.7-flash", 90, []),
+        ("qwen3-30b-a3b", 86, []),
+        ("llama-8b-nvfp4", 86, ["kv_cache_config.dtype=fp8"]),  # which has no FP8 type
+        ("llama-8b-fp8", 100, []),
+    ],
 )
-def test_kernels_compile_and_fit(model, capability):
+def test_kernels_compile_and_fit(model, capability, settings):
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run(
-        [sys.executable, script, MODELS / model, str(capability)],
+        [sys.executable, script, MODELS / model, str(capability), *settings],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,

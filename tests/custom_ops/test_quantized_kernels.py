@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from autodeploy.custom_ops.kernels import fp8, linear, moe, rows
+from autodeploy.custom_ops.kernels import fp8, linear, moe, rows, scaled_mm
 from tests.custom_ops.test_linear_kernels import TOLERANCE, make_norm
 
 ROUNDED_INPUTS = {"fp8": FP8, "block_fp8": Format("fp8", 128, True)}
@@ -107,6 +107,16 @@ def test_many_tokens_meet_fp8_weights_as_fp8(draw, half, format, n):
     assert relative_error(linear.linear(x, weight, bias), expected) < TOLERANCE[half]
     expected = ops.linear(x[:, :16].float(), in_float32(weight), bias.float())
     assert relative_error(linear.linear(x[:, :16], weight, bias), expected) < TOLERANCE[half]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ROUNDED_INPUTS)
+def test_a_long_prompt_meets_fp8_weights_in_cublas(format):
+    x, weight, bias = (torch.randn(s).cuda().bfloat16() for s in [(1, 301, 512), (400, 512), 400])
+    weight = quantized(weight / 9, ROUNDED_INPUTS[format])
+    rounded = as_fp8(x, weight.format.group) if scaled_mm.cublas_takes(x, weight) else x.float()
+    expected = ops.linear(rounded, in_float32(weight), bias.float())
+    assert relative_error(linear.linear(x, weight, bias), expected) < TOLERANCE[x.dtype]
 
 
 def make_experts(draw, format, count, hidden, width):

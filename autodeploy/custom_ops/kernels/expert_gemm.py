@@ -13,13 +13,14 @@ from autodeploy.custom_ops.kernels.products import (
     FP8_DEPTH,
     add_tile,
     finish_tiles,
-    takes_fp8_inputs,
+    fp8_weight,
 )
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.strips import kernel_weights
 from autodeploy.custom_ops.moe import Experts
-from autodeploy.formats import Matrix, Quantized
+from autodeploy.formats import Matrix
 
+FEW_PAIRS = 12  # for each expert: so few that memory bounds its product
 SORT_BLOCK = 2048
 SUM_BLOCK = 1024
 
@@ -111,8 +112,9 @@ def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tup
     if element_size > 2:
         return 16, 32, 32, 4, 2
     if element_size == 1:
-        return 64, 64 if gated else 128, FP8_DEPTH, 4, 3
-    if pairs_per_expert <= 12:
+        pairs = 64 if pairs_per_expert <= 96 else 128
+        return pairs, 64, FP8_DEPTH, 8 if gated and pairs == 128 else 4, 3
+    if pairs_per_expert <= FEW_PAIRS:
         return 16, 32 if gated else 64, 128, 4, 4
     if pairs_per_expert <= 96:
         return 64, 64 if gated else 128, 64, 4, 3
@@ -132,8 +134,8 @@ def expert_gemms(
         epilogue: tuple[object, ...],
     ) -> Tensor:  # fmt: skip
         product, scales = rows.new_empty(pairs, n), None
-        if isinstance(weight, Quantized) and takes_fp8_inputs(weight, pairs / count):
-            rows, scales = round_inputs(rows, weight.format.group, pdl)
+        if pairs / count > FEW_PAIRS and (fp8 := fp8_weight(weight)):
+            rows, scales = round_inputs(rows, fp8.format.group, pdl)
         m, columns, depth, warps, stages = grouped_tile(
             pairs / count, n < weight.shape[1], rows.element_size()
         )

@@ -27,7 +27,7 @@ def gemm_kernel(
     """
     K: tl.constexpr = weights.K
     WIDTH: tl.constexpr = BLOCK_K // SLICES
-    ONCE: tl.constexpr = x_scales is None
+    ONCE: tl.constexpr = BLOCK_M == 16  # with more tokens, several programs may read a tile
     rows = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     if SLICES == 1:
@@ -64,15 +64,14 @@ def gemm_tile(
     tokens: int, n: int, k: int, gated: bool, bits: int, fp8_inputs: bool
 ) -> tuple[int, ...]:
     """Tokens, rows, depth and slices of a tile, then warps and pipeline stages."""
-    block = min(max(SKINNY_TOKENS, power_of_two(tokens)), 128 if fp8_inputs else 64)
+    block, stages = min(power_of_two(tokens), 64), 3 if gated else 4
     if fp8_inputs:
-        return block, 64, FP8_DEPTH, 1, 4, 4
-    stages, tall = 3 if gated else 4, n >= 2048 and (gated or (n > k and bits == 16))
-    if block > SKINNY_TOKENS:
-        return block, 64, 128, 1, 4, 3
-    if tall:
-        return (block, 32, 256, 1, 2, 4) if bits == 4 else (block, 64, 128, 1, 4, stages)
-    return block, 16, 256 if bits == 16 else 512, 4, 4, stages
+        return block, 64, FP8_DEPTH, 1, 4, stages
+    if tokens > SKINNY_TOKENS:
+        return (block, 64, 128, 1, 4, 3) if gated or tokens > 64 else (32, 32, 256, 4, 4, 3)
+    if n >= 2048 and (gated or (n > k and bits == 16)):
+        return SKINNY_TOKENS, *((32, 256, 1, 2, 4) if bits == 4 else (64, 128, 1, 4, stages))
+    return SKINNY_TOKENS, 16, 256 if bits == 16 else 512, 4, 4, stages
 
 
 def gemm(

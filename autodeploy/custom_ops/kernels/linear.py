@@ -9,13 +9,13 @@ from autodeploy.custom_ops.kernels.gemm import SKINNY_TOKENS, gemm
 from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
 from autodeploy.custom_ops.kernels.norm import prologue
-from autodeploy.custom_ops.kernels.products import takes_fp8_inputs
+from autodeploy.custom_ops.kernels.products import fp8_weight
 from autodeploy.custom_ops.kernels.rows import dense
+from autodeploy.custom_ops.kernels.scaled_mm import cublas_takes, scaled_mm
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.formats import Matrix, Quantized
-from autodeploy.formats.codes import E4M3
 
-DECODED_TOKENS = 192  # with more, expanding a quantized weight for cuBLAS pays
+DECODED_TOKENS = 192  # with more, cuBLAS pays even if a quantized weight must be expanded for it
 
 
 def linear(
@@ -48,22 +48,17 @@ def _product(
     x: Tensor, weight: Matrix, bias: Tensor | None, activation: str | None, gated: bool,
     residual: Tensor | None, pdl: bool,
 ) -> Tensor:  # fmt: skip
-    n, quantized = weight.shape[0] // (2 if gated else 1), isinstance(weight, Quantized)
-
-    def ours(rows: Tensor, scales: Tensor | None) -> Tensor:
-        return gemm(rows, scales, weight, x.new_empty(len(x), n), bias, activation, residual, pdl)
-
-    if isinstance(weight, Quantized) and takes_fp8_inputs(weight, len(x)):
-        codes, scales = round_inputs(x, weight.format.group, pdl)
-        if weight.format.group or x.dtype != torch.bfloat16 or weight.shape[0] % 16:
-            return ours(codes, scales)
-        operands = codes.view(E4M3), weight.codes.view(E4M3).T, scales, weight.row_scales[None]
-        out = torch._scaled_mm(*operands, bias, out_dtype=x.dtype, use_fast_accum=True)
-    elif len(x) <= (DECODED_TOKENS if quantized else SKINNY_TOKENS) and x.dtype != torch.float32:
-        return ours(x, None)
+    n, tokens = weight.shape[0] // (2 if gated else 1), len(x)
+    ours = tokens <= (DECODED_TOKENS if isinstance(weight, Quantized) else SKINNY_TOKENS)
+    fp8 = fp8_weight(weight) if tokens > SKINNY_TOKENS else None
+    if fp8 and cublas_takes(x, fp8) and not (ours and fp8.format.group):
+        out = scaled_mm(*round_inputs(x, fp8.format.group, pdl), fp8, bias)
+    elif ours and x.dtype != torch.float32:
+        rows, scales = round_inputs(x, fp8.format.group, pdl) if fp8 else (x, None)
+        return gemm(rows, scales, weight, x.new_empty(tokens, n), bias, activation, residual, pdl)
+    elif residual is not None and bias is None and activation is None:
+        return torch.addmm(residual.view(-1, n), x, dense(weight, pdl).T)
     else:
-        if residual is not None and bias is None and activation is None:
-            return torch.addmm(residual.view(-1, n), x, dense(weight, pdl).T)
         out = torch.nn.functional.linear(x, dense(weight, pdl), bias)
     if activation is not None:
         out = gated_activation(out[:, :n], out[:, n:] if gated else None, activation, pdl)

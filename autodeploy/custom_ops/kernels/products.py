@@ -16,16 +16,16 @@ from autodeploy.custom_ops.kernels.strips import (
     spread,
     word_pair,
 )
-from autodeploy.formats import Quantized
+from autodeploy.formats import Matrix, Quantized
 
 FP8_DEPTH = 128  # of a tile whose inputs are FP8; it is also the group of block FP8
-WEIGHT_ONLY_TOKENS = 16  # up to here memory bounds a product, so rounding its inputs gains nothing
 
 
-def takes_fp8_inputs(weight: Quantized, tokens: float) -> bool:
-    """Whether to multiply on FP8 tensor cores, if each matrix meets this many tokens."""
-    _, group, allowed = weight.format
-    return allowed and group in (None, FP8_DEPTH) and tokens > WEIGHT_ONLY_TOKENS
+def fp8_weight(weight: Matrix) -> Quantized | None:
+    """`weight`, if many tokens may meet it as FP8."""
+    if isinstance(weight, Quantized) and weight.format.fp8_inputs:
+        return weight if weight.format.group in (None, FP8_DEPTH) else None
+    return None
 
 
 @triton.jit
