@@ -102,9 +102,10 @@ def _same(first: Recipe, second: Recipe, tensors: Tensors) -> bool:
 
 
 def _is_idle(recipe: Recipe, tensors: Tensors) -> bool:
-    """Whether it is the bias of zeros that GPTQ's tools give a layer that had none."""
+    """Whether it is a bias or zero point, all zeros, that a quantizer saved for no purpose."""
     module, _, suffix = recipe.name.rpartition(".")
-    return suffix == "bias" and f"{module}.qweight" in tensors and not tensors[recipe.name].any()
+    added_bias = suffix == "bias" and f"{module}.qweight" in tensors
+    return (added_bias or suffix.endswith("zero_point")) and not tensors[recipe.name].float().any()
 
 
 def _is_beside_the_point(model: PreTrainedModel, name: str, allow_extra_layers: bool) -> bool:

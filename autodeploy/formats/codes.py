@@ -4,8 +4,6 @@ Eight 4-bit codes share a word. Columns 2j and 2j + 1 lie at the same bits of it
 half, so that a few integer instructions turn both into one pair of float16 numbers.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -16,7 +14,7 @@ E4M3_MAX, FP4_MAX = 448.0, 6.0
 FP4_BITS = ((15, 9), (12, 6), (14, 3), (13, 0))
 INT4_BITS = ((3, 0), (7, 4), (11, 8), (15, 12))
 
-PACKED_AT_ONCE = 1 << 22
+PACKED_AT_ONCE = 1 << 16, 1 << 24  # words: on a CPU, whose cache should hold them, and on a GPU
 
 
 def to_e4m3(x: Tensor) -> Tensor:
@@ -44,12 +42,13 @@ def int4_values(words: Tensor) -> Tensor:
 
 def pack_words(pairs: Tensor, fp4: bool) -> Tensor:
     """Words from bytes that each hold an even column in their low nibble, and the next above it."""
-    table, pairs = _word_parts(fp4).to(pairs.device), pairs.contiguous()
-    words = torch.empty_like(pairs.view(torch.int32))
-    firsts = torch.arange(0, 1024, 256, dtype=torch.int32, device=pairs.device)
-    pieces = pairs.view(-1, 4).split(PACKED_AT_ONCE), words.view(-1).split(PACKED_AT_ONCE)
-    for piece, out in zip(*pieces, strict=True):
-        torch.sum(table[piece + firsts], 1, dtype=torch.int32, out=out)
+    given = pairs.contiguous().view(torch.int32)
+    words, size = torch.zeros_like(given), PACKED_AT_ONCE[given.is_cuda]
+    for piece, out in zip(given.view(-1).split(size), words.view(-1).split(size), strict=True):
+        for index, (top, rest) in enumerate(FP4_BITS if fp4 else INT4_BITS):
+            byte = piece >> 8 * index
+            pair = byte & 15 | (byte & 0xF0) << 12
+            out |= (pair >> 3 & 0x00010001) << top | (pair & 0x00070007) << rest
     return words
 
 
@@ -61,15 +60,3 @@ def split_nibbles(packed: Tensor) -> Tensor:
 
 def join_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
-
-
-@functools.cache
-def _word_parts(fp4: bool) -> Tensor:
-    """[4 * 256] the bits that each value of each of four bytes sets in a word."""
-    byte = torch.arange(256, dtype=torch.int32, device="cpu")
-
-    def half(code: Tensor, top: int, rest: int) -> Tensor:
-        return (code >> 3) << top | (code & 7) << rest
-
-    places = FP4_BITS if fp4 else INT4_BITS
-    return torch.cat([half(byte & 15, *bits) | half(byte >> 4, *bits) << 16 for bits in places])

@@ -18,7 +18,8 @@ class Format(NamedTuple):
 
     def __str__(self) -> str:
         grouped = self.group and self.name in ("fp8", "int4")
-        return self.name + f" in groups of {self.group}" * bool(grouped)
+        name = "weight-only fp8" if self.name == "fp8" and not self.fp8_inputs else self.name
+        return name + f" in groups of {self.group}" * bool(grouped)
 
 
 FP8, NVFP4, MXFP4 = Format("fp8", None, True), Format("nvfp4", 16), Format("mxfp4", 32)

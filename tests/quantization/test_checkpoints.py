@@ -6,9 +6,25 @@ import torch
 
 from autodeploy import auto_deploy, build_graph
 from autodeploy.custom_ops.registry import Support
-from tests.models import SMALL, assert_matches, assert_serves, greedy, random_prompts
-from tests.quantization.fixtures import CHECKPOINTS, NAMES, PROBE, dequantized_model, formats
-from tests.yardstick import assert_within_yardstick
+from autodeploy.formats.codes import to_e4m3
+from tests.checkpoint.test_loading import edit_config
+from tests.models import (
+    SMALL,
+    assert_matches,
+    assert_serves,
+    greedy,
+    random_prompts,
+    relative_error,
+)
+from tests.quantization.fixtures import (
+    CHECKPOINTS,
+    NAMES,
+    PROBE,
+    copy_of,
+    dequantized_model,
+    formats,
+)
+from tests.yardstick import assert_within_yardstick, record_logits
 
 
 def deploy(name, device, dtype="float32", **settings):
@@ -45,12 +61,46 @@ def test_float32_matches_transformers_and_the_weights_stay_quantized(name, devic
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["modelopt-mixed", "ct-mxfp4", "ct-fp8-blocks", "gptq-reordered"])
-def test_bfloat16_meets_the_yardstick(name):
-    model = dequantized_model(CHECKPOINTS / name).to("cuda", torch.bfloat16)
-    with deploy(name, "cuda", "bfloat16") as llm:
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "bfloat16") for name in ("modelopt-mixed", "ct-fp8-blocks", "gptq-reordered")),
+        *((name, "bfloat16") for name in ("ct-nvfp4-mla", "mxfp4-moe", "ct-fp8-rows-moe")),
+        ("awq-moe", "float16"),
+    ],
+)
+def test_16_bits_meet_the_yardstick_where_no_choice_can_flip(tmp_path, name, dtype):
+    edit_config(folder := copy_of(name, tmp_path), num_experts_per_tok=4)
+    model = dequantized_model(folder).to("cuda", getattr(torch, dtype))
+    weight_only = {"keep_weights_quantized": {"fp8_inputs": False}}
+    with deploy(folder, "cuda", dtype, transforms=weight_only) as llm:
         prompts = random_prompts(9, vocab=32), random_prompts(1, 7, 20, 33, vocab=32, seed=1)
-        assert_within_yardstick(llm, model, prompts, 24, dequantized_model(CHECKPOINTS / name))
+        assert_within_yardstick(llm, model, prompts, 24, dequantized_model(folder))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["modelopt-fp8", "ct-fp8-rows-moe", "block-fp8"])
+def test_fp8_tensor_cores_cost_what_rounding_each_input_in_transformers_costs(tmp_path, name):
+    def round_inputs(module, inputs):
+        scale = inputs[0].abs().amax(-1, keepdim=True) / 448
+        return to_e4m3(inputs[0] / scale).float() * scale, *inputs[1:]
+
+    edit_config(folder := copy_of(name, tmp_path), num_experts_per_tok=4)
+    prompts = [p for n in (100, 230) for p in random_prompts(*[n] * 8, vocab=32, seed=n)]
+    with deploy(folder, "cuda", "bfloat16", max_num_tokens=256) as llm:
+        recorded = record_logits(llm)
+        for prompt in prompts:
+            llm.generate(prompt, greedy(1))
+    model = dequantized_model(folder)
+    ours = torch.stack([recorded[tuple(p), len(p) - 1] for p in prompts]).cpu()
+    exact = torch.cat([model(torch.tensor([p])).logits[:, -1] for p in prompts])
+    for key, module in model.named_modules():
+        if key.endswith(("_proj", "experts")):
+            module.register_forward_pre_hook(round_inputs)
+    theirs = torch.cat([model(torch.tensor([p])).logits[:, -1] for p in prompts])
+    errors = [relative_error(logits, exact) for logits in (ours, theirs)]
+    print(f"error {errors[0]:.4f}, transformers' {errors[1]:.4f}")
+    assert 0.4 * errors[1] < errors[0] <= 1.5 * errors[1]
 
 
 @pytest.mark.parametrize("name", ["ct-nvfp4-mla", "gptq-reordered"])

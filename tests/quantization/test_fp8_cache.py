@@ -7,7 +7,7 @@ import torch
 
 from autodeploy import CheckpointError, auto_deploy
 from autodeploy.formats.codes import E4M3
-from tests.checkpoint.test_loading import edit_tensors
+from tests.checkpoint.test_loading import edit_config, edit_tensors
 from tests.models import (
     SMALL,
     assert_serves,
@@ -22,7 +22,7 @@ from tests.yardstick import record_logits
 
 # Layer 1's values pass 448 times their scale, and layer 0's are nearly all below FP8's normals.
 SCALES = [(0.05, 8.0), (8.0, 0.002)]
-SPELLINGS = [("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale")]
+SPELLINGS = [("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_proj.output_scale")]
 
 
 def save_with_scales(model, folder, scales=SCALES):
@@ -32,7 +32,7 @@ def save_with_scales(model, folder, scales=SCALES):
         for layer, pair in enumerate(scales)
         for name, scale in zip(SPELLINGS[layer], pair, strict=True)
     }
-    edit_tensors(folder, **changes)
+    edit_tensors(folder, **changes, **{"model.layers.0.self_attn.k_zero_point": torch.zeros(1)})
     return folder
 
 
@@ -56,6 +56,11 @@ def test_each_layers_scales_apply_in_prefill_and_decode_and_clamp(tmp_path, devi
 def test_a_named_dtype_overrides_the_checkpoint(tmp_path):
     with deploy(save_with_scales(model := tiny_model(), tmp_path), dtype="float32") as llm:
         assert_serves(llm, model)
+    edit_config(tmp_path, quantization_config={"quant_algo": None, "kv_cache_scheme": "NVFP4"})
+    with pytest.raises(CheckpointError, match=r"is in nvfp4; set kv_cache_config\.dtype"):
+        deploy(tmp_path)
+    with deploy(tmp_path, dtype="fp8") as llm:
+        assert_serves(llm, with_fp8_cache(model, [(1, 1)] * 2))
 
 
 def test_without_scales_in_the_checkpoint_they_are_one():
@@ -63,9 +68,12 @@ def test_without_scales_in_the_checkpoint_they_are_one():
         assert_serves(llm, with_fp8_cache(tiny_model(), [(1, 1)] * 2))
 
 
-def test_a_layer_without_the_scales_that_others_have_is_named(tmp_path):
+def test_a_layer_without_the_scales_that_others_have_is_named_unless_excluded(tmp_path):
     with pytest.raises(CheckpointError, match=r"no k_scale for model\.layers\.1\.self_attn"):
         deploy(save_with_scales(tiny_model(), tmp_path, SCALES[:1]))
+    edit_config(tmp_path, quantization_config={"quant_algo": None, "ignore": ["model.layers.1*"]})
+    with deploy(tmp_path) as llm:
+        assert [cache.dtype for cache in llm.engine.runner.caches] == [E4M3, torch.float32]
 
 
 def test_latents_are_cached_in_fp8():

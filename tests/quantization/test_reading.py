@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from autodeploy import CheckpointError, UnsupportedModelError, auto_deploy
-from autodeploy.checkpoint.quantization.scheme import names
+from autodeploy.checkpoint.module_names import ModuleNames
 from autodeploy.formats.codes import E4M3
 from tests.checkpoint.test_loading import edit_config, edit_tensors
 from tests.models import SMALL, VOCAB, assert_serves, tiny_model
@@ -58,7 +58,7 @@ def test_layers_left_unquantized_stay_apart_with_the_reason(tmp_path):
         site = llm.report["fuse_gemms"].declined[0]
         assert site.module.endswith("k_proj") and llm.report["fuse_gemms"].matches == 1
         assert "k_proj.weight is in no quantized format, and" in site.reason
-        assert "gate_proj.weight in fp8" in llm.report["fuse_swiglu"].declined[0].reason
+        assert "gate_proj.weight in weight-only fp8" in llm.report["fuse_swiglu"].declined[0].reason
 
 
 IGNORED = ["mlp.gate", "model.layers.1", "*.self_attn.*", "re:.*down_proj$"]
@@ -66,10 +66,14 @@ IGNORED = ["mlp.gate", "model.layers.1", "*.self_attn.*", "re:.*down_proj$"]
 
 def test_ignore_entries_name_whole_components():
     modules = [name for name, _ in tiny_model(num_hidden_layers=12).named_modules()]
-    kept = [m for m in modules if m.endswith("_proj") and not any(names(e, m) for e in IGNORED)]
+    kept = [m for m in modules if m.endswith("_proj") and m not in ModuleNames(IGNORED)]
     layers = [0, *range(2, 12)]
     assert kept == [f"model.layers.{n}.mlp.{p}_proj" for n in layers for p in ("gate", "up")]
-    assert names("mlp.gate", "model.layers.3.mlp.gate")
+    assert "model.layers.3.mlp.gate" in ModuleNames(IGNORED)
+    assert [m for m in ("a.b", "a.bc.d", "xa.b", "a.c") if m in ModuleNames(["a.b*"])] == [
+        "a.b",
+        "a.bc.d",
+    ]
 
 
 @pytest.mark.parametrize("random", [False, True])
@@ -80,7 +84,7 @@ def test_stored_dtypes_decide_and_ignore_lists_only_stand_in_for_them(tmp_path, 
 
     model = tiny_model(num_hidden_layers=12)
     as_fp8(model, tmp_path, chosen)
-    edit_config(tmp_path, quantization_config={"quant_algo": "FP8", "ignore": IGNORED})
+    edit_config(tmp_path, quantization_config={"quant_algo": "fp8", "ignore": IGNORED})
     with caplog.at_level("INFO"), auto_deploy(tmp_path, skip_loading_weights=random, **CPU) as llm:
         quantized = [divmod(at, 4) for at, format in enumerate(formats(llm)) if format]
         if random:
@@ -129,7 +133,10 @@ DAMAGE = [
     ("ct-nvfp4", {f"{UP}weight": torch.ones(64, 128)}, f"{UP}weight both quantized and not"),
     ("ct-w4a16", {f"{UP}weight_shape": torch.tensor([64, 64])}, f"{UP}weight_packed has shape"),
     ("awq", {f"{UP}qzeros": None}, f"there is no {UP}qzeros"),
-    ("gptq-reordered", {f"{UP}g_idx": torch.zeros(128).int()}, f"{UP}g_idx does not put"),
+    ("gptq-reordered", {f"{UP}g_idx": torch.zeros(128).int()}, f"{UP}g_idx does not make"),
+    ("gptq-reordered", {f"{UP}g_idx": None}, f"there is no {UP}g_idx"),
+    ("ct-w4a16-asymmetric-moe", {f"{K}weight_zero_point": None}, f"no {K}weight_zero_point"),
+    ("ct-fp8", {f"{UP}weight_zero_point": torch.ones(1)}, f"{UP}weight_zero_point has no place"),
     ("gptq-reordered", {f"{UP}bias": torch.ones(64)}, f"{UP}bias has no place"),
     ("awq-moe", {f"{LAYER}mlp.experts.2.up_proj.scales": None}, "no .*experts.2.up_proj.scales"),
     ("mxfp4-moe", {f"{LAYER}mlp.experts.down_proj_scales": None}, "no .*down_proj_scales"),
@@ -157,7 +164,6 @@ def ct_with(weights, **others):
     [
         ({"quant_method": "bitsandbytes"}, "quantization method is bitsandbytes; autodeploy reads"),
         ({"quant_algo": "NVFP4_AWQ"}, "ModelOpt algorithm is NVFP4_AWQ"),
-        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "KV cache type is nvfp4"),
         ({"quant_method": "gptq", "bits": 8}, "number of bits is 8"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "GPTQ layout is marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ layout is gemv"),
@@ -194,6 +200,16 @@ def test_gptqs_other_zero_points(tmp_path, producer):
         edit_tensors(folder, **{k: v + 0x11111111 for k, v in stored if k.endswith("qzeros")})
     edit_config(folder, quantization_config={"quant_method": "gptq", "group_size": 32, **producer})
     torch.testing.assert_close(dequantized_model(folder).state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_gptq_zero_point_of_zero_wraps_around(tmp_path):
+    def weight(nibbles):
+        edit_tensors(folder, **{f"{K}qzeros": torch.full((4, 4), nibbles, dtype=torch.int32)})
+        return dequantized_model(folder).get_parameter(f"{K}weight")
+
+    folder = copy_of("gptq-moe", tmp_path)
+    step = load_file(folder / "model.safetensors")[f"{K}scales"].T.repeat_interleave(32, 1).float()
+    torch.testing.assert_close(weight(-1) - weight(0), step)  # zero points of 0 and of 1
 
 
 def test_a_quantized_model_object_is_refused():

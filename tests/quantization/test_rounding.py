@@ -7,10 +7,11 @@ from autodeploy import CheckpointError, ConfigError, auto_deploy, build_graph
 from autodeploy.checkpoint.quantization.rounded import rounded
 from autodeploy.checkpoint.recipes import Stored
 from autodeploy.formats import FP8, NVFP4
+from tests.checkpoint.test_loading import edit_config
 from tests.custom_ops.weights import FORMATS
 from tests.gpu.test_full_size import MODELS
 from tests.models import SMALL, Exporter, assert_serves, exported, relative_error, tiny_model
-from tests.quantization.fixtures import CHECKPOINTS, formats
+from tests.quantization.fixtures import CHECKPOINTS, copy_of, formats
 
 
 def round_trip(weight, format):
@@ -76,9 +77,10 @@ def test_a_width_that_the_format_cannot_hold_is_named_and_can_be_left_out():
         assert formats(llm) == ["nvfp4", "nvfp4", "nvfp4", None] * 2 + [None]
 
 
-def test_a_quantized_checkpoint_is_never_rounded_again():
-    with pytest.raises(ConfigError, match="already in int4"):
-        auto_deploy(CHECKPOINTS / "awq", quantization="fp8", device="cpu")
+def test_a_quantized_checkpoint_is_never_rounded_again(tmp_path):
+    edit_config(undeclared := copy_of("ct-fp8", tmp_path), quantization_config=...)
+    with pytest.raises(ConfigError, match="already in fp8"):
+        auto_deploy(undeclared, quantization="nvfp4", device="cpu")
     with auto_deploy(CHECKPOINTS / "ct-fp8", quantization="fp8", device="cpu", **SMALL) as llm:
         assert llm.report["quantize_weights"].matches == 0
 

@@ -10,7 +10,7 @@ from autodeploy.checkpoint.recipes import Recipe, Tensors
 from autodeploy.errors import CheckpointError
 
 # They belong to an attention module, though some producers store them under a projection.
-CACHE_SCALE = re.compile(r"(.*?)(?:\.[qkv]+_proj)?\.(k|v|kv|q|prob)_scale")
+CACHE_SCALE = re.compile(r"(.*?)(?:\.[qkv]+_proj)??\.(k|v|kv|q|prob)_(?:proj\.output_)?scale")
 
 # By attention module: K's scale and V's, each one number or one for each head.
 CacheScales = Mapping[str, tuple[Recipe, Recipe]]

@@ -6,31 +6,32 @@ import torch
 from torch import Tensor
 
 from autodeploy.checkpoint.quantization.layer import FLOATS, Layer
+from autodeploy.checkpoint.quantization.scheme import Declared
 from autodeploy.checkpoint.recipes import Computed, Recipe
-from autodeploy.formats import FP8, MXFP4, NVFP4, Format, Quantized
+from autodeploy.formats import MXFP4, NVFP4, Format, Quantized
 from autodeploy.formats.codes import E4M3, pack_words
 
 BYTES = (torch.uint8,)
 
 
-def read_fp8(layer: Layer, declared: Format | None, block_rows: int) -> Quantized:
+def read_fp8(layer: Layer, declared: Declared | None, block_rows: int) -> Quantized:
     """One scale for the matrix, for each row, or for each block. All are multipliers."""
     codes = layer.take("weight", (E4M3,), (None, None))
     suffix = "weight_scale" if layer.find("weight_scale_inv") is None else "weight_scale_inv"
     stored = layer.take(suffix, (*FLOATS, torch.float8_e8m0fnu))
     rows, width = codes.shape
     grid = stored.shape[::2] if len(stored.shape) == 4 else (*stored.shape, 1, 1)[:2]
-    if declared is None or declared.name != "fp8":
-        declared = FP8._replace(fp8_inputs=False)
+    is_fp8 = declared is not None and declared.format.name == "fp8"
+    format = declared.format if declared and is_fp8 else Format("fp8")
     height = {1: rows, rows: 1}.get(grid[0], block_rows)
-    group = None if grid[1] == 1 else declared.group or block_rows
+    group = None if grid[1] == 1 else format.group or block_rows
     wanted = -(-rows // height), -(-width // (group or width))
     if grid != wanted or math.prod(grid) != math.prod(stored.shape):
         raise layer.misshapen(suffix, f"a weight of {[rows, width]} needs {list(wanted)}")
     shape = (rows,) if group is None else (rows, grid[1])
     factors = Computed.of(_repeat_rows, shape, torch.float32, stored, arguments=(height, shape))
     scales, row_scales = (None, factors) if group is None else (factors, None)
-    format = declared._replace(group=group)
+    format = format._replace(group=group)
     return Quantized(format, torch.float32, _as_bytes(codes), scales, None, row_scales)
 
 

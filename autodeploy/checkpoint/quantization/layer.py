@@ -19,8 +19,11 @@ class Layer:
         """`key` holds the codes, and the layer's names start with `prefix`."""
         self.key, self._prefix, self._tensors, self._unread = key, prefix, tensors, unread
 
+    def name(self, suffix: str) -> str:
+        return self._prefix + suffix
+
     def find(self, suffix: str) -> Tensor | None:
-        return self._tensors.get(self._prefix + suffix)
+        return self._tensors.get(self.name(suffix))
 
     def take(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: Shape) -> Recipe:
         """The tensor as it is stored. It must have one of `dtypes`, and of `shapes` if any."""
@@ -38,6 +41,10 @@ class Layer:
             raise self.misshapen(suffix, f"its format needs {wanted}")
         self._unread.pop(name, None)
         return Stored(name, tuple(tensor.shape), tensor.dtype)
+
+    def read(self, suffix: str, dtypes: Collection[torch.dtype], shape: Shape) -> Tensor:
+        """The values of a small tensor that describes the layout."""
+        return self._tensors[self.take(suffix, dtypes, shape).name]
 
     def take_scalar(self, suffix: str) -> Recipe:
         return replace(self.take(suffix, FLOATS, (), (1,), (1, 1)), dtype=torch.float32)

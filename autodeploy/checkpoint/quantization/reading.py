@@ -16,7 +16,7 @@ from autodeploy.formats.codes import E4M3
 logger = logging.getLogger("autodeploy")
 
 # Inputs stay in 16 bits, or get a scale for each token, so calibrated ones are never needed.
-INPUT_SCALES = ("input_scale", "input_global_scale", "input_zero_point", "activation_scale")
+INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 
 
 def read_tensors(tensors: Tensors, scheme: Scheme) -> dict[str, Recipe]:
@@ -38,7 +38,7 @@ def read_tensors(tensors: Tensors, scheme: Scheme) -> dict[str, Recipe]:
         elif found := _read_layer(layer, suffix, tensor.dtype, module, scheme):
             layer.discard(*INPUT_SCALES)
             quantized[f"{module}.weight"] = Dequantized.of(f"{module}.weight", found)
-            listed += [key] if scheme.ignores(module) else []
+            listed += [key] if module in scheme.ignored else []
     if both := quantized.keys() & recipes.keys():
         raise CheckpointError(f"the checkpoint has {min(both)} both quantized and not")
     if listed:

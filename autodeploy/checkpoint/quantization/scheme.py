@@ -6,12 +6,12 @@ size of a block that an edge cuts short, and stands in for them when the weights
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from autodeploy.checkpoint.module_names import ModuleNames
 from autodeploy.errors import CheckpointError
 from autodeploy.formats import FP8, MXFP4, NVFP4, Format
 
@@ -29,31 +29,29 @@ MODELOPT_ALGORITHMS = {
 Settings = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+class Declared(NamedTuple):
+    format: Format
+    asymmetric: bool = False  # so it must store zero points
+    reordered: bool = False  # so it must store each column's group
+
+
+@dataclass
 class Scheme:
     method: str | None = None  # None if the checkpoint declares nothing
-    default: Format | None = None  # of linear layers and experts
-    targets: tuple[tuple[str, Format], ...] = ()  # modules with a format of their own
-    ignore: tuple[str, ...] = ()
+    default: Declared | None = None  # for linear layers and experts
+    targets: Mapping[str, Declared] = field(default_factory=dict)  # modules that differ
+    ignore: Sequence[str] = ()
     block_rows: int = BLOCK  # the rows that share a scale in block FP8
-    fp8_cache: bool = False
+    cache: str | None = None  # the KV cache's type, such as "fp8"
     zero_points: str = "plain"  # GPTQ's first format stores them less one, by "nibble" or "word"
 
-    def declared(self, module: str) -> Format | None:
-        """The format that `module` has if it is quantized."""
-        return next((f for target, f in self.targets if names(target, module)), self.default)
+    def __post_init__(self) -> None:
+        self.ignored, self._targeted = ModuleNames(self.ignore), ModuleNames(self.targets)
 
-    def ignores(self, module: str) -> bool:
-        return any(names(entry, module) for entry in self.ignore)
-
-
-def names(entry: str, module: str) -> bool:
-    """Whether `entry` names `module`: as `re:` and a regex, or as a glob over whole components."""
-    if entry.startswith("re:"):
-        return re.match(entry[3:], module) is not None
-    if "*" not in entry:  # the usual case, and lists can be long
-        return f".{entry}." in f".{module}."
-    return fnmatchcase(f".{module}.", f"*.{entry}.*")
+    def declared(self, module: str) -> Declared | None:
+        """What `module` is like if it is quantized."""
+        target = self._targeted.find(module)
+        return self.default if target is None else self.targets[target]
 
 
 def read_scheme(config: Any, folder: Path) -> Scheme:
@@ -67,28 +65,25 @@ def read_scheme(config: Any, folder: Path) -> Scheme:
         if not settings:
             return Scheme()
         method = "modelopt" if "quant_algo" in settings else settings.get("quant_method")
-        scheme = _choose(READERS, str(method).lower(), "quantization method")(settings)
-        for entry in (*scheme.ignore, *(target for target, _ in scheme.targets)):
-            names(entry, "")  # a bad regex fails here
-        return scheme
+        return _choose(READERS, str(method).lower(), "quantization method")(settings)
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise CheckpointError(f"the quantization config is malformed: {error!r}") from error
 
 
 def _modelopt(settings: Settings) -> Scheme:
-    def format_of(entry: Settings) -> Format:
-        return _choose(MODELOPT_ALGORITHMS, entry["quant_algo"], "ModelOpt algorithm")
+    def declared(entry: Settings) -> Declared | None:
+        algorithm = (entry["quant_algo"] or "none").upper()  # none if only the cache is quantized
+        if algorithm in ("MIXED_PRECISION", "NONE"):
+            return None
+        return Declared(_choose(MODELOPT_ALGORITHMS, algorithm, "ModelOpt algorithm"))
 
-    mixed = settings["quant_algo"] in ("MIXED_PRECISION", None)  # None: only the cache is
-    layers = settings.get("quantized_layers") or {}
+    layers = (settings.get("quantized_layers") or {}).items()
     return Scheme(
         "modelopt",
-        None if mixed else format_of(settings),
-        tuple((module, format_of(entry)) for module, entry in layers.items()),
+        declared(settings),
+        {module: found for module, entry in layers if (found := declared(entry))},
         _listed(settings, "exclude_modules", "ignore"),
-        fp8_cache=_is_fp8_cache(
-            settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
-        ),
+        cache=_cache(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")),
     )
 
 
@@ -98,7 +93,8 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     _choose(
         {"dense": 0}, (settings.get("sparsity_config") or {}).get("format", "dense"), "sparsity"
     )
-    default, targets, block_rows = None, [], BLOCK
+    targets: dict[str, Declared] = {}
+    block_rows = BLOCK
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
@@ -111,10 +107,11 @@ def _compressed_tensors(settings: Settings) -> Scheme:
             "int4": Format("int4", _group(columns)),
         }
         format = _choose(formats, _kind(weights), "compressed-tensors weight type")
-        targets += [(target, format) for target in group["targets"]]
-        default = format if "Linear" in group["targets"] else default
-    ignore, cache = _listed(settings, "ignore"), _is_fp8_cache(settings.get("kv_cache_scheme"))
-    return Scheme("compressed-tensors", default, tuple(targets), ignore, block_rows, cache)
+        reordered = weights.get("actorder") in ("group", "dynamic", True)
+        declared = Declared(format, not weights.get("symmetric", True), reordered)
+        targets |= dict.fromkeys(group["targets"], declared)
+    ignore, cache = _listed(settings, "ignore"), _cache(settings.get("kv_cache_scheme"))
+    return Scheme("compressed-tensors", targets.get("Linear"), targets, ignore, block_rows, cache)
 
 
 def _fp8(settings: Settings) -> Scheme:
@@ -122,17 +119,18 @@ def _fp8(settings: Settings) -> Scheme:
     _choose({"fp8": 0}, settings.get("expert_dtype") or "fp8", "expert type")
     rows, columns = settings.get("weight_block_size") or (BLOCK, None)
     ignore = _listed(settings, "modules_to_not_convert", "ignored_layers")
-    return Scheme("fp8", FP8._replace(group=_group(columns)), (), ignore, rows)
+    return Scheme("fp8", Declared(FP8._replace(group=_group(columns))), {}, ignore, rows)
 
 
 def _mxfp4(settings: Settings) -> Scheme:
-    return Scheme("mxfp4", None, (("experts", MXFP4),), _listed(settings, "modules_to_not_convert"))
+    ignore = _listed(settings, "modules_to_not_convert")
+    return Scheme("mxfp4", None, {"experts": Declared(MXFP4)}, ignore)
 
 
 def _awq(settings: Settings) -> Scheme:
     layout = settings.get("version") or settings.get("format") or "gemm"
     _choose({"gemm": 0}, layout.lower(), "AWQ layout")
-    return Scheme("awq", _int4(settings), (), _listed(settings, "modules_to_not_convert"))
+    return Scheme("awq", _int4(settings), {}, _listed(settings, "modules_to_not_convert"))
 
 
 def _gptq(settings: Settings) -> Scheme:
@@ -143,11 +141,11 @@ def _gptq(settings: Settings) -> Scheme:
     return Scheme(
         "gptq",
         _int4(settings),
-        tuple(
-            (f"re:{rule.removeprefix('+:')}", _int4({**settings, **changes}))
+        {
+            f"re:{rule.removeprefix('+:')}": _int4({**settings, **changes})
             for rule, changes in rules.items()
             if not rule.startswith("-:")
-        ),
+        },
         tuple(f"re:{rule[2:]}" for rule in rules if rule.startswith("-:")),
         zero_points=_choose(layouts, layout.lower(), "GPTQ layout"),
     )
@@ -163,9 +161,10 @@ READERS = {
 }
 
 
-def _int4(settings: Settings) -> Format:
+def _int4(settings: Settings) -> Declared:
     _choose({4: 0}, settings.get("bits", settings.get("w_bit", 4)), "number of bits")
-    return Format("int4", _group(settings.get("group_size", settings.get("q_group_size", BLOCK))))
+    group = _group(settings.get("group_size", settings.get("q_group_size", BLOCK)))
+    return Declared(Format("int4", group), reordered=bool(group and settings.get("desc_act")))
 
 
 def _group(size: int | None) -> int | None:
@@ -176,9 +175,9 @@ def _kind(arguments: Settings) -> str:
     return f"{arguments.get('type', 'int')}{arguments['num_bits']}"
 
 
-def _is_fp8_cache(declared: Settings | str | None) -> bool:
-    kind = _kind(declared) if isinstance(declared, Mapping) else declared or "none"
-    return _choose({"fp8": True, "float8": True, "none": False}, kind.lower(), "KV cache type")
+def _cache(declared: Settings | str | None) -> str | None:
+    kind = _kind(declared) if isinstance(declared, Mapping) else (declared or "none").lower()
+    return {"float8": "fp8", "none": None}.get(kind, kind)
 
 
 def _listed(settings: Settings, *keys: str) -> tuple[str, ...]:

@@ -20,28 +20,34 @@ def set_cache_dtype(job: Job) -> None:
 
     MLA's cache takes none: the scales are for keys and values, and it holds normalised latents.
     """
-    scales, sites = job.exported.cache_scales, job.module.meta.get("attention_sites", [])
     nodes = [*job.calls_of(paged_attention), *job.calls_of(paged_mla_attention)]
-    modules = {origin(node).module for node in nodes}
-    if spare := scales.keys() - modules:
+    scheme, scales = job.exported.scheme, job.exported.cache_scales
+    if spare := scales.keys() - {origin(node).module for node in nodes}:
         raise CheckpointError(f"the checkpoint's tensor {scales[min(spare)][0].name} has no place")
-    if scales and (missing := modules - scales.keys()):
-        raise CheckpointError(
-            f"the checkpoint has no k_scale for {min(missing)}, as for the others"
-        )
-
     name = job.config.kv_cache_config.dtype
-    if name == "auto" and not (scales or job.exported.scheme.fp8_cache):
+    if scheme.cache not in (None, "fp8"):
+        if name == "auto":
+            raise CheckpointError(
+                f"the checkpoint's KV cache is in {scheme.cache}; set kv_cache_config.dtype"
+            )
+        scales = {}  # they are for that type
+    if name == "auto" and not (scales or scheme.cache):
         return
     dtype = E4M3 if name in ("auto", "fp8") else getattr(torch, name)
     for node in nodes:
-        cache = arguments(node)["cache"]
+        module = origin(node).module
+        if dtype == E4M3 and module in scales and node.target is paged_attention:
+            node.update_kwarg("cache_scales", job.edit.weight(_by_head(node, *scales[module])))
+        elif dtype == E4M3 and scales and module not in scales:
+            if module not in scheme.ignored:
+                raise CheckpointError(f"the checkpoint has no k_scale for {module}, as for others")
+            if name == "auto":
+                job.decline(node, "the checkpoint excludes this layer from quantization")
+                continue
+        cache, sites = arguments(node)["cache"], job.module.meta["attention_sites"]
         caches, index = cache.args
         sites[index] = sites[index]._replace(cache_dtype=dtype)
         cache.meta["val"] = value(caches)[index] = value(cache).to(dtype)
-        if scales and dtype == E4M3 and node.target is paged_attention:
-            table = job.edit.weight(_by_head(node, *scales[origin(node).module]))
-            node.update_kwarg("cache_scales", table)
         job.report.matches += 1
 
 

@@ -2,7 +2,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from autodeploy.checkpoint.quantization.scheme import names
+from autodeploy.checkpoint.module_names import ModuleNames
 from autodeploy.checkpoint.recipes import OnHost, Table
 from autodeploy.custom_ops import lookup
 from autodeploy.errors import ConfigError
@@ -22,7 +22,8 @@ def offload_embeddings(job: Job) -> None:
     tables = {site: origin(site).module for site in sites if _is_stored(site)}
     chosen: dict[Node, None] = {}
     for entry in job.config.host_embeddings:
-        if not (found := [site for site, module in tables.items() if names(entry, module)]):
+        named = ModuleNames([entry])
+        if not (found := [site for site, module in tables.items() if module in named]):
             known = ", ".join(dict.fromkeys(tables.values()))
             raise ConfigError(f"host_embeddings: {entry!r} names no table; the model has {known}")
         chosen |= dict.fromkeys(found)
