@@ -19,7 +19,7 @@ CLOSING_SECONDS = 10
 
 def serve(
     model: Model,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     name: Annotated[
         str | None, typer.Option(help="The model's name for clients.", show_default="MODEL")
@@ -56,8 +56,8 @@ def serve(
     except ModuleNotFoundError as error:
         raise ConfigError(f'serving needs {error.name}: pip install ".[serve]"') from None
     settings = Settings(
-        name or model, _api_key(api_key), _response_template(response_template), max_body_bytes,
-        max_n, max_prompts, max_queue, stall_seconds, shutdown_seconds,
+        name or model, host, _api_key(api_key), _response_template(response_template),
+        max_body_bytes, max_n, max_prompts, max_queue, stall_seconds, shutdown_seconds,
     )  # fmt: skip
     with bind(host, port) as listener, deploy(model, config, assignments) as llm:
         server = Server(llm, settings)

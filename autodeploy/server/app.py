@@ -1,6 +1,5 @@
 """The routes."""
 
-import secrets
 import time
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from autodeploy import AutoDeployError, RequestError
+from autodeploy.server.access import check_access
 from autodeploy.server.chat import ChatAnswer
 from autodeploy.server.completions import TextAnswer
 from autodeploy.server.conversation import render
@@ -29,13 +29,8 @@ def create_app(service: Service) -> FastAPI:
         "max_model_len": llm.max_seq_len,
     }
 
-    async def check_key(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        expected = (settings.api_key or "").encode()
-        is_right = secrets.compare_digest(key.strip().encode("latin-1"), expected)
-        if scheme.lower() != "bearer" or not is_right:
-            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+    async def guard(request: Request) -> None:
+        check_access(settings, request.headers)
 
     async def on_error(request: Request, error: Exception) -> Response:
         return error_response(error)
@@ -43,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         openapi_url=None, exception_handlers={AutoDeployError: on_error, HTTPException: on_error}
     )
-    guarded = APIRouter(dependencies=[] if settings.api_key is None else [Depends(check_key)])
+    guarded = APIRouter(dependencies=[Depends(guard)])
 
     @app.get("/health")
     async def health() -> Response:

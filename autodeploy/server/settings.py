@@ -7,6 +7,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Settings:
     name: str  # of the model, as clients give it
+    host: str = "127.0.0.1"  # where it listens
     api_key: str | None = field(default=None, repr=False)
     response_template: dict[str, Any] | None = None  # in place of the tokenizer's
     max_body_bytes: int = 8 << 20

@@ -138,6 +138,35 @@ def test_a_key_guards_everything_but_health(served):
         assert locked.call("/health")[0] == 200
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://page.example", "Content-Type": "text/plain"},
+        {"Origin": "null"},
+        {"Host": "page.example:8000"},
+        {"Host": "localhost.page.example"},
+        {"Host": "127.0.0.1.page.example"},
+        {"Host": "[odd"},
+    ],
+    ids=label,
+)
+def test_a_web_page_cannot_use_a_server_without_a_key(served, headers):
+    assert_refused(served.call("/v1/completions", {"prompt": "x"}, **headers), "--api-key", 403)
+    assert_refused(served.call("/v1/models", **headers), "--api-key", 403)
+    assert served.call("/health", **headers)[0] == 200
+
+
+def test_programs_and_proxies_are_not_taken_for_web_pages(served):
+    for host in ("localhost", "LocalHost:8000", "llm.localhost", "[::1]:8000", "0.0.0.0:8000"):
+        assert served.call("/v1/models", Host=host)[0] == 200
+    named, page = {"Host": "llm.example"}, {"Origin": "https://page.example"}
+    with Served(served.llm, api_key="sesame") as locked:
+        assert locked.call("/v1/models", Authorization="Bearer sesame", **named, **page)[0] == 200
+    with Served(served.llm, host="llm.example") as public:
+        assert public.call("/v1/models", **named)[0] == 200
+        assert public.call("/v1/completions", {"prompt": "x"}, **named, **page)[0] == 403
+
+
 def test_prompts_stay_out_of_the_log(served, caplog):
     with caplog.at_level(logging.DEBUG, "autodeploy"):
         served.call("/v1/completions?prompt=secret", {"prompt": "secret"})
