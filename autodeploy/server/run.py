@@ -5,6 +5,8 @@ import logging
 import math
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 import uvicorn
@@ -22,16 +24,21 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients' and proxies' own, so that they c
 
 def bind(host: str, port: int) -> socket.socket:
     """Take the address before the model loads. Connections are refused until it is served."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+    with _listening(host, port):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _listening(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
-    return listener
 
 
 class Server(uvicorn.Server):
@@ -52,6 +59,9 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Raises the engine's failure, if that is what ended it."""
+        for listener in sockets or ():
+            with _listening(*listener.getsockname()[:2]):
+                listener.listen()  # another server may have bound it too, and uvloop would not say
         super().run(sockets)
         if failure := self.service.llm.health.failure:
             raise failure

@@ -14,6 +14,8 @@ import pytest
 
 from autodeploy import ConfigError
 from autodeploy.cli import app
+from autodeploy.server.run import Server, bind
+from autodeploy.server.settings import Settings
 from tests.models import byte_tokenizer, exported, random_prompts
 from tests.server.harness import (
     GREEDY,
@@ -122,6 +124,18 @@ def test_requests_that_outlast_a_shutdown_get_an_error(served):
             list(stream)
         assert read(whole)[0] == 503
     served.wait_until_idle()
+
+
+def test_of_two_servers_that_load_at_once_only_one_claims_the_port(served):
+    late = Server(served.llm, Settings("late"))
+    late.should_exit = True
+    with (
+        bind("127.0.0.1", 0) as first,
+        pytest.raises(ConfigError, match="cannot listen on"),
+        bind(*first.getsockname()) as second,
+    ):
+        first.listen()
+        late.run([second])
 
 
 @pytest.fixture
