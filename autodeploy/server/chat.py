@@ -72,10 +72,10 @@ class ChatAnswer(Answer):
         if template is not None:
             params.skip_special_tokens = False  # they mark the parts of an answer
         generation = llm.prepare([prompt], params, add_special_tokens=False)
-        choices = []
+        choices, names = [], {tool.function.name for tool in tools}
         for _ in range(body.n):
             parser = template and _parser(llm.tokenizer, template, prefix, tools)
-            reader = Reader(parser, one_call=not body.parallel_tool_calls)
+            reader = Reader(parser, names, one_call=not body.parallel_tool_calls)
             choices.append(ChatChoice(reader, service.speller, body))
         super().__init__(service.settings.name, body, generation, choices)
 

@@ -109,13 +109,26 @@ def test_response_format_gives_what_the_client_can_parse(served):
         (CALL, {"max_tokens": 4}, ('<call>{"n', None, [], "length")),
         ("Ok <call>{]</call> so", {}, ("Ok <call>{]</call> so", None, [], "stop")),
         ("<call>7</call>", {}, ("<call>7</call>", None, [], "stop")),
+        ('<call>{"name": "h"}</call>', {}, ('<call>{"name": "h"}</call>', None, [], "stop")),
+        (f"So: {CALL}", {"tool_choice": "none"}, (f"So: {CALL}", None, [], "stop")),
     ],
-    ids=["text", "call", "everything", "one_call", "cut_short", "not_json", "not_a_call"],
-)
+    ids=[
+        "text", "call", "everything", "one_call", "cut_short", "not_json", "not_a_call",
+        "unknown_tool", "no_tools",
+    ],
+)  # fmt: skip
 def test_the_models_own_calls_are_read(served, said, fields, expected):
     with saying(served.llm, said):
         (choice,) = whole_and_streamed(served, tools=TOOLS, **fields).choices
     assert summary(choice)[1:] == expected
+
+
+def test_a_malformed_call_keeps_a_marker_that_began_in_the_token_before(served):
+    calls = {"open": "b:", "content": "json"}
+    template = {"start_anchor": "assistant:", "fields": {"content": {}, "tool_calls": calls}}
+    with Served(served.llm, response_template=template) as other, saying(served.llm, "ab:{]"):
+        (choice,) = whole_and_streamed(other, tools=TOOLS).choices
+    assert choice.message.content == "ab:{]"
 
 
 @pytest.mark.parametrize(
