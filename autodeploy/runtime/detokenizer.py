@@ -6,6 +6,7 @@ Decode = Callable[[list[int]], str]
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 MAX_CONTEXT = 8
+MAX_HELD = 32  # tokens; each new one decodes them all again, in the engine's thread
 
 
 class Detokenizer:
@@ -26,7 +27,12 @@ class Detokenizer:
         self._held.append(token)
         text = self.held_text()
         if text.endswith(INCOMPLETE):
-            return ""
+            if len(self._held) < MAX_HELD:
+                return ""
+            # Only the last character can still change, and the last few tokens have its bytes.
+            self._context, self._held = [], self._held[-MAX_CONTEXT:]
+            self._context_text = self._decode(self._held).removesuffix(INCOMPLETE)
+            return text.removesuffix(INCOMPLETE)
         if text:
             self._context, self._context_text = self._held, self._decode(self._held)
         self._held = []
