@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from autodeploy import AutoDeployError
+from autodeploy import AutoDeployError, CompletionOutput
 from autodeploy.server.answer import Answer
 from autodeploy.server.errors import error_response, status_and_body
 from autodeploy.server.service import CLIENT_LEFT, Service
@@ -76,15 +76,13 @@ class Exchange(Response):
     async def _respond(self, body: bytes) -> None:
         self._answer = answer = await self._service.in_thread(self._prepare, body)
         with self._service.places(len(answer.choices)), answer.generation as generation:
-            events = await generation.take()
+            events = _pieces(await generation.take())
             self._first_token = time.monotonic()
-            if answer.slow_to_begin and not isinstance(events[0][1], AutoDeployError):
+            if answer.slow_to_begin:
                 await asyncio.to_thread(answer.begin)
             while True:
                 self._last_token = time.monotonic()
                 for number, event in events:
-                    if isinstance(event, AutoDeployError):
-                        raise event
                     answer.add(number, event)
                 if answer.streams:
                     grown = dict.fromkeys(number for number, _ in events)
@@ -93,7 +91,8 @@ class Exchange(Response):
                     await self._write(chunks + answer.closing_chunks() if last else chunks, last)
                 if not generation.unfinished:
                     break
-                events = await generation.take(self._pause() if answer.streams else LONGEST_PAUSE)
+                pause = self._pause() if answer.streams else LONGEST_PAUSE
+                events = _pieces(await generation.take(pause))
         if not answer.streams:
             whole = Response(to_json(answer.whole()), media_type="application/json")
             await self._start(whole.raw_headers)
@@ -135,3 +134,11 @@ class Exchange(Response):
             metrics.duration.observe(self._last_token - self._arrived)
             if (steps := new / len(answer.choices) - 1) > 0:
                 metrics.per_token.observe((self._last_token - self._first_token) / steps)
+
+
+def _pieces(events: list[tuple[int, Any]]) -> list[tuple[int, CompletionOutput]]:
+    """One completion's failure is the whole request's."""
+    for _, event in events:
+        if isinstance(event, AutoDeployError):
+            raise event
+    return events

@@ -92,6 +92,16 @@ def test_echo_in_a_stream_of_several_choices(served):
     assert answer.choices[1].logprobs.text_offset[-3:] == [35, 36, 38]
 
 
+def test_a_prompt_that_fails_half_scored_gives_its_error(served):
+    def failing_long_prompts(run, batch):
+        return run(batch) * (math.nan if batch[-1].start else 1)
+
+    body = {"prompt": [[5], [6] * 250], "echo": True, "logprobs": 0, "max_tokens": 1}
+    with around_steps(served.llm, failing_long_prompts):
+        status, answer = served.call("/v1/completions", body)
+    assert status == 400 and "not finite" in answer["error"]["message"]
+
+
 def test_echo_alone_scores_a_prompt(served):
     ids = served.llm.tokenize("abcd")
     answer = whole_and_streamed(served, prompt=ids, echo=True, logprobs=0, max_tokens=0, **GREEDY)
