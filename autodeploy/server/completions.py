@@ -1,5 +1,6 @@
 """`/v1/completions`."""
 
+from functools import partial
 from typing import Any
 
 from autodeploy import CompletionOutput, RequestError, RequestOutput
@@ -20,8 +21,7 @@ class TextChoice(Choice):
     def echo(self, text: str, result: RequestOutput) -> None:
         self._texts.append(text)
         if self._logprobs is not None:
-            self._logprobs.add(result.prompt_token_ids, result.prompt_logprobs or [])
-            self._logprobs.offset = len(text)
+            self._logprobs.add(result.prompt_token_ids, result.prompt_logprobs or [], text)
 
     def add(self, piece: CompletionOutput) -> None:
         self._texts.append(piece.text)
@@ -57,8 +57,9 @@ class TextAnswer(Answer):
         echoed = generation.prompt_tokens * body.n * (1 + (body.logprobs or 0))
         if body.echo and echoed > MAX_ECHOED:
             raise RequestError(f"echo would return {echoed} tokens and logprobs, over {MAX_ECHOED}")
+        columns = partial(TextLogprobs, service.speller, body.skip_special_tokens)
         choices = [
-            TextChoice(None if body.logprobs is None else TextLogprobs(service.speller))
+            TextChoice(None if body.logprobs is None else columns())
             for _ in range(generation.unfinished)
         ]
         super().__init__(service.settings.name, body, generation, choices)

@@ -1,7 +1,7 @@
 """Logprobs in OpenAI's two shapes."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,13 +25,16 @@ class Speller:
         added = getattr(llm.tokenizer, "added_tokens_decoder", {})
         self._special = {token for token, entry in added.items() if entry.special}
         self.spell = cache(self._spell)
-        self.spell(0)  # reading the vocabulary holds the GIL, so do it before serving
+        self._bytes: Callable[[int], bytes] = llm.token_bytes
+        try:
+            self._bytes(0)  # reading the vocabulary holds the GIL, so do it before serving
+        except RequestError:  # llguidance cannot read this tokenizer
+            self._bytes = lambda token: llm.detokenize([token]).encode()
 
     def _spell(self, token: int) -> Spelling:
-        try:
-            raw = self._llm.token_bytes(token)
-        except RequestError:  # the model has no tokenizer that llguidance can read
+        if self._llm.tokenizer is None:
             return Spelling(f"token_id:{token}", b"", False)
+        raw = self._bytes(token)
         try:
             text = raw.decode()
         except UnicodeDecodeError:
@@ -56,23 +59,33 @@ def chat_logprobs(
 class TextLogprobs:
     """The columns of one choice of `/v1/completions`."""
 
-    def __init__(self, speller: Speller) -> None:
-        self._speller = speller
+    def __init__(self, speller: Speller, skips_special: bool) -> None:
+        self._speller, self._skips_special = speller, skips_special
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
-        self.offset = 0  # in the choice's text, where special tokens take no room
+        self._offset = 0  # in the choice's text
 
-    def add(self, tokens: list[int], positions: Sequence[Logprobs | None]) -> None:
+    def add(
+        self, tokens: list[int], positions: Sequence[Logprobs | None], prompt: str | None = None
+    ) -> None:
+        """`prompt` is the tokens' text, if echoed. It may lack a BOS or a space that they add."""
         for token, position in zip(tokens, positions, strict=True):
             text, raw, special = self._speller.spell(token)
             if position is None:
-                self._rows.append((text, None, None, self.offset))
+                self._rows.append((text, None, None, self._offset))
             else:
                 top: dict[str, float] = {}
                 for other in _ranked(position):  # of two tokens spelled alike, the likelier stays
                     top.setdefault(self._speller.spell(other).text, _value(position, other))
-                self._rows.append((text, _value(position, token), top, self.offset))
-            self.offset += 0 if special else len(self._decoder.decode(raw))
+                self._rows.append((text, _value(position, token), top, self._offset))
+            written = self._decoder.decode(raw)
+            if prompt is None:
+                written = "" if special and self._skips_special else written
+            elif not prompt.startswith(written, self._offset):
+                written = "" if special else written.removeprefix(" ")
+            self._offset += len(written)
+        if prompt is not None:
+            self._offset = len(prompt)
 
     def take(self) -> dict[str, Any]:
         names = "tokens", "token_logprobs", "top_logprobs", "text_offset"

@@ -1,10 +1,11 @@
 """`/v1/completions` and the small endpoints, through the `openai` client."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 
-from autodeploy import SamplingParams
+from autodeploy import RequestError, SamplingParams
 from tests.models import exported, greedy, random_prompts, reference_logprobs
 from tests.server.harness import GREEDY, Served, around_steps, events, saying
 
@@ -92,6 +93,14 @@ def test_echo_in_a_stream_of_several_choices(served):
     assert answer.choices[1].logprobs.text_offset[-3:] == [35, 36, 38]
 
 
+def test_offsets_count_the_special_tokens_that_are_in_the_text(served):
+    fields = {"prompt": "ab</s>cd", "echo": True, "logprobs": 0, "max_tokens": 3, "model": "tiny"}
+    for skip, offsets in ((True, [0, 0, 2, 6, 8, 10, 10]), (False, [0, 0, 2, 6, 8, 10, 13])):
+        with saying(served.llm, "ef<s>g"):
+            answer = whole_and_streamed(served, extra_body={"skip_special_tokens": skip}, **fields)
+        assert answer.choices[0].logprobs.text_offset == offsets
+
+
 def test_a_prompt_that_fails_half_scored_gives_its_error(served):
     def failing_long_prompts(run, batch):
         return run(batch) * (math.nan if batch[-1].start else 1)
@@ -100,6 +109,14 @@ def test_a_prompt_that_fails_half_scored_gives_its_error(served):
     with around_steps(served.llm, failing_long_prompts):
         status, answer = served.call("/v1/completions", body)
     assert status == 400 and "not finite" in answer["error"]["message"]
+
+
+def test_a_vocabulary_that_llguidance_cannot_read_is_tried_once(served, monkeypatch):
+    unreadable = Mock(side_effect=RequestError("llguidance cannot read this model's tokenizer"))
+    monkeypatch.setattr(served.llm, "token_bytes", unreadable)
+    with Served(served.llm) as other:
+        answer = other.complete(prompt="abcd", echo=True, logprobs=0, max_tokens=0, **GREEDY)
+    assert (answer.choices[0].logprobs.tokens, unreadable.call_count) == (["<s>", "ab", "cd"], 1)
 
 
 def test_echo_alone_scores_a_prompt(served):
