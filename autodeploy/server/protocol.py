@@ -1,5 +1,6 @@
 """The bodies of requests. A field that is not listed here is refused, and null means unset."""
 
+import codecs
 import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -47,7 +48,7 @@ class Body(Part):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            fields = from_json(body, allow_inf_nan=False)
+            fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise RequestError(f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict) or len(fields) > MAX_FIELDS:

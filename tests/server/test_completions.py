@@ -119,6 +119,10 @@ def test_a_vocabulary_that_llguidance_cannot_read_is_tried_once(served, monkeypa
     assert (answer.choices[0].logprobs.tokens, unreadable.call_count) == (["<s>", "ab", "cd"], 1)
 
 
+def test_a_body_may_start_with_a_byte_order_mark(served):
+    assert served.call("/tokenize", '{"prompt": "ab"}'.encode("utf-8-sig"))[1]["count"] == 2
+
+
 def test_echo_alone_scores_a_prompt(served):
     ids = served.llm.tokenize("abcd")
     answer = whole_and_streamed(served, prompt=ids, echo=True, logprobs=0, max_tokens=0, **GREEDY)
