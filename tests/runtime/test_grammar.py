@@ -1,27 +1,21 @@
 """JSON-schema output."""
 
-import json
+from typing import Annotated, Literal
 
-import jsonschema
 import pytest
+from pydantic import BaseModel, Field
 
 from autodeploy import RequestError, SamplingParams
 from tests.models import byte_tokenizer, exported, greedy, random_prompts, reference_logprobs
 
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "kind": {"enum": ["abcd", "é", "ef"]},
-        "word": {"type": "string", "maxLength": 4},
-        "sizes": {
-            "type": "array",
-            "items": {"type": "integer", "minimum": 0, "maximum": 99},
-            "maxItems": 3,
-        },
-    },
-    "required": ["kind", "word", "sizes"],
-    "additionalProperties": False,
-}
+
+class Thing(BaseModel, extra="forbid"):
+    kind: Literal["abcd", "é", "ef"]
+    word: str = Field(max_length=4)
+    sizes: list[Annotated[int, Field(ge=0, le=99)]] = Field(max_length=3)
+
+
+SCHEMA = Thing.model_json_schema()
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +42,11 @@ def test_answers_are_valid_and_the_same_when_overlapped_and_preempted(device):
         assert llm.stats.preemptions > before
     assert [result.outputs for result in together] == [result.outputs for result in alone]
     assert len({output.text for output in together[0].outputs}) == 3
-    for result, wanted in zip(together, params, strict=True):
-        for output in result.outputs if wanted.json_schema else ():
-            assert output.finish_reason == "stop"
-            jsonschema.validate(json.loads(output.text), wanted.json_schema)
+    things, numbers = together[0].outputs + together[2].outputs, together[3].outputs
+    assert {output.finish_reason for output in things + numbers} == {"stop"}
+    assert {output.text for output in numbers} <= {"1", "12"}
+    for output in things:
+        Thing.model_validate_json(output.text, strict=True)
 
 
 def test_greedy_takes_the_likeliest_allowed_token_and_reports_its_raw_logprob(roomy):
