@@ -18,8 +18,12 @@ class Choice(ABC):
     def add(self, piece: CompletionOutput) -> None: ...
 
     @abstractmethod
-    def take(self, streams: bool) -> dict[str, Any]:
-        """What has been added since the last time, as a member of `choices`, without its index."""
+    def take(self) -> dict[str, Any]:
+        """What has been added, as a member of `choices`, without its index."""
+
+    def take_chunks(self) -> list[dict[str, Any]]:
+        """The same for a stream: what has been added since the last time."""
+        return [self.take()]
 
 
 class Answer:
@@ -49,20 +53,18 @@ class Answer:
         self.completion_tokens += len(piece.token_ids)
         self.choices[number].add(piece)
 
-    def chunk(self, number: int) -> dict[str, Any]:
-        chunk = self._head | {"choices": [self._take(number)]}
+    def chunks(self, number: int) -> list[dict[str, Any]]:
+        head = self._head
         if self._options.include_usage:
-            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-        return chunk
+            head = head | {"usage": self._usage() if self._options.continuous_usage_stats else None}
+        parts = self.choices[number].take_chunks()
+        return [head | {"choices": [{"index": number} | part]} for part in parts]
 
     def closing_chunks(self) -> list[dict[str, Any]]:
         return [self._with_totals([])] if self._options.include_usage else []
 
     def whole(self) -> dict[str, Any]:
-        return self._with_totals([self._take(number) for number in range(len(self.choices))])
-
-    def _take(self, number: int) -> dict[str, Any]:
-        return {"index": number} | self.choices[number].take(self.streams)
+        return self._with_totals([{"index": n} | c.take() for n, c in enumerate(self.choices)])
 
     def _usage(self) -> dict[str, Any]:
         prompt, completion = self.generation.prompt_tokens, self.completion_tokens

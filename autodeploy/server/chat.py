@@ -20,7 +20,7 @@ class ChatChoice(Choice):
         self._reader, self._speller, self._body = reader, speller, body
         self._logprobs: list[dict[str, Any]] = []
         self._finish_reason: str | None = None
-        self._opening = {"role": "assistant"}
+        self._opened = False
 
     def add(self, piece: CompletionOutput) -> None:
         self._reader.feed(piece.text, last=piece.finish_reason is not None)
@@ -31,19 +31,34 @@ class ChatChoice(Choice):
                 self._speller, piece.token_ids, piece.logprobs, self._body.top_logprobs
             )
 
-    def take(self, streams: bool) -> dict[str, Any]:
-        message: dict[str, Any] = self._opening | self._reader.take()
-        logprobs = {"content": self._logprobs} if self._body.logprobs else None
-        self._opening, self._logprobs = {}, []
-        if not streams:
-            message.setdefault("content", None if "tool_calls" in message else "")
-            for call in message.get("tool_calls", ()):
-                del call["index"]
-        return {
-            "delta" if streams else "message": message,
-            "logprobs": logprobs,
-            "finish_reason": self._finish_reason,
-        }
+    def take(self) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant"} | self._reader.take()
+        message.setdefault("content", None if "tool_calls" in message else "")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        logprobs = self._take_logprobs()
+        return {"message": message, "logprobs": logprobs, "finish_reason": self._finish_reason}
+
+    def take_chunks(self) -> list[dict[str, Any]]:
+        """The role, and the end of an answer with calls, get chunks of their own.
+
+        The `openai` client counts the logprobs of a choice's first chunk twice, and never reports
+        a call in its last chunk as done.
+        """
+        chunks = [] if self._opened else [_chunk({"role": "assistant"})]
+        chunks.append(_chunk(delta := self._reader.take(), self._take_logprobs()))
+        if self._finish_reason and "tool_calls" in delta:
+            chunks.append(_chunk({}))
+        self._opened, chunks[-1]["finish_reason"] = True, self._finish_reason
+        return chunks
+
+    def _take_logprobs(self) -> dict[str, Any] | None:
+        entries, self._logprobs = self._logprobs, []
+        return {"content": entries} if self._body.logprobs else None
+
+
+def _chunk(delta: dict[str, Any], logprobs: dict[str, Any] | None = None) -> dict[str, Any]:
+    return {"delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 
 class ChatAnswer(Answer):

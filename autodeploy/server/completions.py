@@ -29,7 +29,7 @@ class TextChoice(Choice):
         if self._logprobs is not None:
             self._logprobs.add(piece.token_ids, piece.logprobs or [])
 
-    def take(self, streams: bool) -> dict[str, Any]:
+    def take(self) -> dict[str, Any]:
         text, self._texts = "".join(self._texts), []
         logprobs = self._logprobs and self._logprobs.take()
         return {"text": text, "logprobs": logprobs, "finish_reason": self._finish_reason}

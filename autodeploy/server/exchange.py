@@ -86,7 +86,7 @@ class Exchange(Response):
                     answer.add(number, event)
                 if answer.streams:
                     grown = dict.fromkeys(number for number, _ in events)
-                    chunks = [answer.chunk(number) for number in grown]
+                    chunks = [chunk for number in grown for chunk in answer.chunks(number)]
                     last = not generation.unfinished
                     await self._write(chunks + answer.closing_chunks() if last else chunks, last)
                 if not generation.unfinished:

@@ -151,6 +151,20 @@ def test_a_required_call_follows_its_tools_schema(served, fields):
     assert names == ({"paint", "f"} if fields["tool_choice"] == "required" else {"paint"})
 
 
+def test_the_clients_stream_helper_sees_each_call_end_and_each_logprob_once(served):
+    fields = {"model": "tiny", "messages": HELLO, "tools": [PAINT], "n": 3, "logprobs": True}
+    fields |= {"tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    with served.client.chat.completions.stream(**fields) as stream:
+        done = [event for event in stream if event.type == "tool_calls.function.arguments.done"]
+        streamed = stream.get_final_completion()
+    tokens = [
+        [[entry.token for entry in choice.logprobs.content] for choice in answer.choices]
+        for answer in (streamed, served.chat(**fields))
+    ]
+    assert tokens[0] == tokens[1]
+    assert [type(event.parsed_arguments) for event in done] == [Paint] * 3
+
+
 def test_earlier_calls_reach_the_prompt(served, monkeypatch):
     with saying(served.llm, CALL):
         message = served.chat(model="tiny", messages=HELLO, tools=TOOLS).choices[0].message
