@@ -14,6 +14,9 @@ from autodeploy.outputs import CompletionOutput, Logprob, RequestOutput
 from autodeploy.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from autodeploy.debug.explanation import explain
+    from autodeploy.debug.profiling import profile
+    from autodeploy.debug.verification import verify
     from autodeploy.deploy import auto_deploy, build_graph
     from autodeploy.llm import LLM
 
@@ -30,10 +33,20 @@ __all__ = [
     "UnsupportedModelError",
     "auto_deploy",
     "build_graph",
+    "explain",
+    "profile",
+    "verify",
 ]
 
 # These need torch and transformers, which take seconds to import.
-_LAZY = {"auto_deploy": "deploy", "build_graph": "deploy", "LLM": "llm"}
+_LAZY = {
+    "auto_deploy": "deploy",
+    "build_graph": "deploy",
+    "LLM": "llm",
+    "explain": "debug.explanation",
+    "profile": "debug.profiling",
+    "verify": "debug.verification",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """From a model to a running engine: open, export, rewrite, plan the memory, load, warm up."""
 
+import functools
 import logging
 import os
 import threading
@@ -27,7 +28,8 @@ from autodeploy.runtime.scheduler import Scheduler
 from autodeploy.runtime.text import Text
 from autodeploy.runtime.transfer import on_device
 from autodeploy.transforms import Pipeline, Report, Stage
-from autodeploy.transforms.manager import WEIGHT_FREE_STAGES
+from autodeploy.transforms.dump import Dump
+from autodeploy.transforms.manager import EXPORT, WEIGHT_FREE_STAGES, Observer
 
 logger = logging.getLogger("autodeploy")
 
@@ -50,17 +52,12 @@ def auto_deploy(
     `config` names YAML files that override `default.yaml` in order, and `settings` override those.
     `tokenizer` is a transformers tokenizer to use in place of the checkpoint's.
     """
-    pipeline = Pipeline(Layers(config, settings))
-    target = _choose_target(pipeline.config)
-    checkpoint = open_checkpoint(model, pipeline.config)
+    build = Build(model, Pipeline(Layers(config, settings)))
     if tokenizer is None:
-        tokenizer = checkpoint.load_tokenizer(pipeline.config)
+        tokenizer = build.checkpoint.load_tokenizer(build.pipeline.config)
     elif not hasattr(tokenizer, "apply_chat_template"):
         raise ConfigError(f"tokenizer takes a transformers tokenizer, not {tokenizer!r:.80}")
-    dtype = _choose_dtype(pipeline.config, target, checkpoint)
-    with _BUILDING:
-        exported = export_model(checkpoint, pipeline.config, dtype)
-        return deploy(exported, pipeline, target, tokenizer, checkpoint.generation_config)
+    return build.serve(build.pipeline, tokenizer)
 
 
 def build_graph(
@@ -68,23 +65,53 @@ def build_graph(
     config: Source | Sequence[Source] | None = None,
     *,
     capability: tuple[int, int] | None = None,
+    stop_after: str | None = None,
     **settings: Any,
 ) -> tuple[GraphModule, Report]:
     """The final graph and its report, without reading or allocating any weights.
 
-    `capability`, such as (9, 0), builds for a GPU that need not be present.
+    `capability`, such as (9, 0), builds for a GPU that need not be present. `stop_after` names
+    the last pass to run, or is "export" for none. Only a pass that needs weights loads them.
     """
-    pipeline = Pipeline(Layers(config, settings | {"skip_loading_weights": True}))
-    if capability is None:
-        target = _choose_target(pipeline.config)
-    else:
-        target = Target(torch.device("cuda"), capability)
-    checkpoint = open_checkpoint(model, pipeline.config)
-    dtype = _choose_dtype(pipeline.config, target, checkpoint)
-    with _BUILDING:
-        exported, report = export_model(checkpoint, pipeline.config, dtype), Report()
-        pipeline.run(exported.graph, exported, target, report, WEIGHT_FREE_STAGES)
-    return exported.graph, report
+    pipeline = Pipeline(Layers(config, settings))
+    names = pipeline.weight_free() if stop_after is None else pipeline.up_to(stop_after)
+    if set(names) <= set(pipeline.weight_free()):
+        pipeline = pipeline.overridden({"skip_loading_weights": True})
+    elif capability is not None:
+        raise ConfigError(f"{stop_after} needs the device itself, so `capability` cannot be set")
+    return Build(model, pipeline, capability).rewrite(pipeline.only(names))
+
+
+class Build:
+    """A model that is exported once, for the graphs and engines of any number of pipelines."""
+
+    def __init__(
+        self, model: Model, pipeline: Pipeline, capability: tuple[int, int] | None = None
+    ) -> None:
+        self.pipeline = pipeline
+        if capability is None:
+            self.target = _choose_target(pipeline.config)
+        else:
+            self.target = Target(torch.device("cuda"), capability)
+        self.checkpoint = open_checkpoint(model, pipeline.config)
+        self.dtype = _choose_dtype(pipeline.config, self.target, self.checkpoint)
+
+    @functools.cached_property
+    def exported(self) -> Exported:
+        with _BUILDING:
+            return export_model(self.checkpoint, self.pipeline.config, self.dtype)
+
+    def rewrite(self, pipeline: Pipeline, *observers: Observer) -> tuple[GraphModule, Report]:
+        with _BUILDING:
+            report = Report()
+            module, observers = _fresh_graph(self.exported, pipeline.config, *observers)
+            pipeline.run(module, self.exported, self.target, report, observers=observers)
+        return module, report
+
+    def serve(self, pipeline: Pipeline, tokenizer: Any = None) -> LLM:
+        with _BUILDING:
+            generation_config = self.checkpoint.generation_config
+            return deploy(self.exported, pipeline, self.target, tokenizer, generation_config)
 
 
 def deploy(
@@ -92,15 +119,15 @@ def deploy(
 ) -> LLM:
     """Serve an exported model, which is left as it is for other pipelines."""
     config, device, max_seq_len = pipeline.config, target.device, exported.max_seq_len
-    module, report = exported.copy_graph(), Report()
+    (module, observers), report = _fresh_graph(exported, config), Report()
     with on_device(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        pipeline.run(module, exported, target, report, WEIGHT_FREE_STAGES)
+        pipeline.run(module, exported, target, report, WEIGHT_FREE_STAGES, observers)
         memory = plan_memory(module, config, max_seq_len, device, available_memory(device))
         logger.info("%s, %s", device, memory)
         whole_prompt_tokens = None if config.enable_chunked_prefill else config.max_num_tokens
         limits = Limits(exported.vocab_size, max_seq_len, memory.tokens, whole_prompt_tokens)
         requests = RequestBuilder(Text(tokenizer), limits, generation_config)
-        pipeline.run(module, exported, target, report, set(Stage) - WEIGHT_FREE_STAGES)
+        pipeline.run(module, exported, target, report, set(Stage) - WEIGHT_FREE_STAGES, observers)
 
         runner = Runner(module, config, memory.pages, max_seq_len, device)
         logits = value(module.graph.output_node().all_input_nodes[0])
@@ -110,6 +137,18 @@ def deploy(
                 sampler.warm_up(runner.warm_up())
     engine = Engine(Scheduler(config, memory.pages), runner, sampler, device)
     return LLM(engine, requests, config, module, report, memory)
+
+
+def _fresh_graph(
+    exported: Exported, config: Config, *observers: Observer
+) -> tuple[GraphModule, tuple[Observer, ...]]:
+    """A copy for passes to rewrite, and all who observe it. They have seen it as exported."""
+    module = exported.copy_graph()
+    if config.dump_dir is not None:
+        observers += (Dump(config.dump_dir),)
+    for observe in observers:
+        observe(EXPORT, module)
+    return module, observers
 
 
 def _choose_target(config: Config) -> Target:

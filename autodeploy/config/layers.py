@@ -1,13 +1,16 @@
 """Merging layers of settings, and errors that name the layer at fault."""
 
+import copy
 import difflib
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from autodeploy.config.compatibility import translate
 from autodeploy.config.reader import parse_yaml, read_settings
 from autodeploy.errors import ConfigError
 
@@ -18,6 +21,10 @@ KeyPath = Sequence[str | int]
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 DEFAULTS = Path(__file__).with_name("default.yaml")
+
+
+class _Plugins(BaseModel):
+    plugins: list[Path]
 
 
 class Layers:
@@ -31,9 +38,25 @@ class Layers:
         if not isinstance(sources, list | tuple):
             sources = [] if sources is None else [sources]  # type: ignore[list-item]
         self._layers = [_load(source) for source in (DEFAULTS, *sources, keywords or {})]
-        self.merged: dict[str, Any] = {}
-        for _, settings in self._layers:
-            self.merged = _merge(self.merged, settings)
+
+    @property
+    def merged(self) -> dict[str, Any]:
+        return functools.reduce(_merge, (settings for _, settings in self._layers), {})
+
+    def plugins(self) -> list[Path]:
+        """They are read first, since they decide which passes and options exist."""
+        return self.validate(_Plugins).plugins
+
+    def overridden(self, settings: Mapping[str, Any]) -> "Layers":
+        other = copy.copy(self)
+        other._layers = [*self._layers, _load(settings)]
+        return other
+
+    def translated(self, is_ours: Callable[[KeyPath], bool]) -> "Layers":
+        """With the keys of NVIDIA's AutoDeploy turned into ours."""
+        other = copy.copy(self)
+        other._layers = [(at, translate(settings, at, is_ours)) for at, settings in self._layers]
+        return other
 
     def validate(self, model: type[Model], path: KeyPath = ()) -> Model:
         """The merged settings under `path`, as `model`."""
@@ -81,12 +104,14 @@ def _load(source: object) -> tuple[str, Mapping[str, Any]]:
         raise ConfigError(f"config takes YAML files and mappings, not {type(source).__name__}")
     path = Path(os.path.expanduser(source))
     settings = read_settings(path)
+    if settings.get("plugins", ()) is None:  # as when its only entry is commented out
+        del settings["plugins"]
     if isinstance(plugins := settings.get("plugins"), list):  # relative to the file naming them
         settings["plugins"] = [path.parent / os.path.expanduser(str(name)) for name in plugins]
     return str(path), settings
 
 
-def _merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: dict[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in override.items():
         if isinstance(merged.get(key), Mapping) and isinstance(value, Mapping | None):

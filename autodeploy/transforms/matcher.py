@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable
 
+from torch import Tensor
 from torch.fx import Node
 
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import arguments, op_name, origin
+from autodeploy.graph.listing import type_of
+from autodeploy.graph.nodes import alike, arguments, op_name, origin, value
 from autodeploy.transforms.patterns import Match, Pattern
 from autodeploy.transforms.report import Declined, PassReport
 
@@ -60,7 +62,12 @@ def _check_users(root: Node, match: Match) -> None:
 
 def _replace(edit: Editor, root: Node, replacement: Node | tuple[Node, ...]) -> None:
     if isinstance(replacement, Node):
-        edit.replace(root, replacement)
-        return
-    for item in list(root.users):
-        edit.replace(item, replacement[arguments(item)["b"]])  # operator.getitem(a, b)
+        pairs = [(root, replacement)]
+    elif isinstance(replacement, tuple | list):  # the root's users are operator.getitem(a, b)
+        pairs = [(item, replacement[arguments(item)["b"]]) for item in root.users]
+    else:
+        raise TypeError(f"a rule returns a node or raises Decline, but it gave {replacement!r}")
+    for old, new in pairs:
+        if isinstance(value(old), Tensor) and not alike(old, new):
+            raise TypeError(f"the rule replaces {type_of(old)} with {type_of(new)}")
+        edit.replace(old, new)

@@ -1,0 +1,94 @@
+"""Checking each kernel against its op's reference, on the inputs that it really gets."""
+
+import statistics
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
+
+from autodeploy.custom_ops.registry import HALF_DTYPES
+from autodeploy.debug.ops import CACHES, backend_of, choices_of, reference_of
+from autodeploy.debug.reference import MARGIN, Check, Phases, relative_error
+from autodeploy.debug.requests import Request, Stepper
+from autodeploy.graph.nodes import bind, defaults, op_name
+from autodeploy.progress import progress
+
+MEASURE = "relative L2 error against the op's reference"
+FLOAT32_ERROR = 1e-4
+
+
+def check_kernels(module: GraphModule, stepper: Stepper, phases: Phases) -> dict[Node, Check]:
+    """The worst result of each node that has a kernel, in graph order."""
+    checker = _Checker(module)
+    with stepper.runner.interpreted_by(checker), progress("Checking kernels"):
+        for requests in phases.values():
+            stepper.logits([_shortened(request) for request in requests])
+    checks = defaultdict(list)
+    for (node, *_), steps in checker.errors.items():
+        error, allowed = map(statistics.fmean, zip(*steps, strict=True))
+        checks[node].append(Check(f"{op_name(node)}: {backend_of(node)}", MEASURE, error, allowed))
+    return {node: max(found, key=severity) for node, found in checks.items()}
+
+
+def severity(check: Check) -> tuple[bool, float]:
+    return not check.passed, check.error / check.allowed
+
+
+def _shortened(request: Request) -> Request:
+    """Every op runs three times, and more decode steps would show nothing new."""
+    return request._replace(ids=request.ids[: request.ends[:5][-1]], ends=request.ends[:5])
+
+
+class _Checker(Interpreter):
+    """The references keep caches of their own, so a wrong write shows in a later step."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.errors: dict[tuple[Node, int, bool], list[tuple[float, float]]] = defaultdict(list)
+        self._own_caches: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def run(self, *inputs: Any, **options: Any) -> Any:
+        self._one_token = inputs[0].numel() == 1  # it has kernels of its own, so it is judged apart
+        for cache in tree_leaves(inputs[CACHES:]):
+            if id(cache) not in self._own_caches:
+                self._own_caches[id(cache)] = cache.clone(), _widened(cache).clone()
+        return super().run(*inputs, **options)
+
+    def run_node(self, node: Node) -> Any:
+        if "implementation" not in node.meta or not (reference := reference_of(node)):
+            return super().run_node(node)
+        args = bind(node.target, *self.fetch_args_kwargs_from_env(node))
+        if args.get("router") and args["x"].dtype in HALF_DTYPES:  # rounding would flip choices
+            ids, weights = choices_of(args)
+            args |= {"router": None, "ids": ids, "weights": weights}
+
+        def by_reference(wide: bool) -> list[Tensor]:
+            def prepare(given: Any) -> Any:
+                if id(given) in self._own_caches:
+                    return self._own_caches[id(given)][wide]
+                given = given.to_dense() if getattr(given, "is_mkldnn", False) else given
+                return _widened(given) if wide else given
+
+            own = {name: map_aggregate(args[name], prepare) for name in defaults(reference)}
+            return tree_leaves(reference(**own))
+
+        exact, rounded = by_reference(wide=True), by_reference(wide=False)
+        result = node.target(**args)  # type: ignore[operator]
+        for index, found in enumerate(tree_leaves(result)):
+            allowed = FLOAT32_ERROR
+            if found.dtype in HALF_DTYPES:  # a reference that rounds once is too hard to match
+                one_rounding = torch.finfo(found.dtype).eps / 2
+                allowed = MARGIN * max(relative_error(rounded[index], exact[index]), one_rounding)
+            error = relative_error(found, exact[index])
+            self.errors[node, index, self._one_token].append((error, allowed))
+        return result
+
+
+def _widened(given: Any) -> Any:
+    if isinstance(given, Tensor):
+        return given.float() if given.dtype in HALF_DTYPES else given
+    return torch.float32 if isinstance(given, torch.dtype) and given in HALF_DTYPES else given

@@ -1,0 +1,50 @@
+"""What the tools ask about a graph's nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from autodeploy.custom_ops.linear import prologue
+from autodeploy.custom_ops.registry import OPS, Arguments
+from autodeploy.custom_ops.routing import route
+from autodeploy.graph.nodes import op_name, origin
+from autodeploy.transforms.report import INDEX
+
+STEP, CACHES = 3, 4  # among a graph's inputs; any later ones hold other state
+
+
+def reference_of(node: Node) -> Callable[..., Any] | None:
+    """The custom op that a node calls, whichever implementation it is bound to."""
+    if (bound := node.meta.get("implementation")) is None:
+        return node.target if callable(node.target) and node.target in OPS else None
+    name = op_name(node)
+    return next(f for f, op in OPS.items() if f.__name__ == name and bound in op.implementations)
+
+
+def backend_of(node: Node) -> str:
+    if "implementation" in node.meta:
+        return node.meta["implementation"].name
+    return "reference" if node.target in OPS else "torch"
+
+
+def parts_of(node: Node) -> list[str]:
+    """The optional parts that a custom op has taken on, such as a norm or an activation."""
+    if reference_of(node) is None:
+        return []
+    return [part if isinstance(part, str) else name for name, part in node.kwargs.items() if part]
+
+
+def layer_of(node: Node) -> str | None:
+    """Such as "model.layers.3"."""
+    index = INDEX.search(path := origin(node).module)
+    return path[: index.end()] if index else None
+
+
+def choices_of(args: Arguments) -> tuple[Tensor, Tensor]:
+    """The experts that each token of an MoE call takes, and their weights, by the reference."""
+    if args["router"] is None:
+        return args["ids"], args["weights"]
+    normed, _ = prologue(args["x"], args["addend"], args["norm"])
+    return route(normed.flatten(0, -2), args["router"])
