@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -99,7 +100,10 @@ class Build:
     @functools.cached_property
     def exported(self) -> Exported:
         with _BUILDING:
-            return export_model(self.checkpoint, self.pipeline.config, self.dtype)
+            start = time.perf_counter()
+            exported = export_model(self.checkpoint, self.pipeline.config, self.dtype)
+            self.export_seconds = time.perf_counter() - start
+        return exported
 
     def rewrite(self, pipeline: Pipeline, *observers: Observer) -> tuple[GraphModule, Report]:
         with _BUILDING:

@@ -7,7 +7,8 @@ from autodeploy.transforms.patterns import Anything, Call, Capture, Scalar, Weig
 
 aten = torch.ops.aten
 TOTAL = Call(aten.add.Tensor, Capture("x"), Capture("y"), name="total", shared=True)
-NORM = Call(aten.layer_norm.default, TOTAL, [Anything()], Weight("w"), Weight("b"), Scalar("eps"))
+WEIGHTS = Weight("w"), Weight("b")
+NORM = Call(aten.layer_norm.default, TOTAL, [Anything()], *WEIGHTS, Scalar("eps"), ...)
 
 
 @custom_op(fake=lambda args: (args["x"], args["x"]))

@@ -70,6 +70,10 @@ def verify(
     assignments: Assignments = None,
 ) -> None:
     """Compare the engine with transformers. If they differ, name the pass and node, and exit 1."""
+    from transformers.utils import logging  # it is slow to import
+
+    logging.set_verbosity_error()  # or it lists every tensor of the layers that are left out
+    logging.disable_progress_bar()
     result = autodeploy.verify(
         model, sources(config, assignments), layers=layers, prompt_tokens=prompt_tokens,
         tolerance=tolerance,

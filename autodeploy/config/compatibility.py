@@ -46,6 +46,8 @@ TABLE = (
     ),
     Row("transforms.insert_cached_attention.backend", "renamed", "attn_backend"),
     Row("transforms.compile_model.backend", "renamed", "compile_backend"),
+    Row("model_kwargs.torch_dtype model_kwargs.dtype", "renamed", "dtype"),
+    Row("backend", "accepted", "there is one engine", ("_autodeploy",)),
     Row("runtime", "accepted", "there is one engine", ("trtllm", "demollm")),
     Row(
         "model_factory",
@@ -57,8 +59,10 @@ TABLE = (
     Row("world_size tensor_parallel_size", "accepted", ONE_DEVICE, (0, 1)),
     Row("transforms.*.stage", "accepted", "`before` and `after` move a pass in its stage", STAGES),
     Row(
-        _passes("*.run_per_gm *.run_graph_cleanup *.run_shape_prop *.requires_clean_graph")
-        + " transforms.*.requires_shape_prop transforms.*.expect_mem_change",
+        _passes(
+            "*.run_per_gm *.run_graph_cleanup *.run_shape_prop *.requires_clean_graph "
+            "*.requires_shape_prop *.expect_mem_change"
+        ),
         "accepted",
         "the graph is cleaned and has its shapes after every pass",
     ),
@@ -76,6 +80,11 @@ TABLE = (
         "transforms.*.cache_config kv_cache_dtype",
         "ignored",
         "`kv_cache_config` describes the cache",
+    ),
+    Row(
+        "kv_cache_config.enable_partial_reuse",
+        "ignored",
+        "`kv_cache_config.enable_block_reuse` shares whole pages",
     ),
     Row(
         "cuda_graph_config.max_batch_size cuda_graph_config.enable_padding",
@@ -98,7 +107,11 @@ TABLE = (
         "on a GPU the engine always prepares a step while the last one runs",
     ),
     Row(
-        _passes("build_model export_to_gm cleanup_* match_repeat_kv match_*attention*"),
+        _passes(
+            "build_model export_to_gm cleanup_* match_repeat_kv match_eager_attention "
+            "match_grouped_attention* match_attention_layout "
+            "match_sdpa_to_torch_attention"
+        ),
         "ignored",
         "export builds the model, finds its attention and cleans the graph",
     ),
@@ -108,12 +121,12 @@ TABLE = (
         "`simplify_layout` removes transposes",
     ),
     Row(
-        _passes("optimize_rope fuse_rope*"),
+        _passes("optimize_rope fuse_rope_into_*"),
         "ignored",
         "`tabulate_positions`, `fold_rope` and `fold_mla_prologue` speed up RoPE",
     ),
     Row(
-        _passes("*shard* fuse_allreduce* fuse_collectives"),
+        _passes("*_sharding *sharding_* fuse_allreduce* fuse_collectives"),
         "ignored",
         ONE_DEVICE,
     ),
@@ -139,7 +152,10 @@ TABLE = (
         "`fuse_gemms` merges linear layers that have one input",
     ),
     Row(
-        _passes("insert_cached_* fuse_mamba_a_log fuse_causal_conv_activation"),
+        _passes(
+            "insert_cached_ssm_attention insert_cached_causal_conv insert_cached_*delta_rule "
+            "fuse_mamba_a_log fuse_causal_conv_activation"
+        ),
         "ignored",
         "the passes of the cache_init stage give each stateful op its cache",
     ),
@@ -162,11 +178,11 @@ TABLE = (
 )
 
 
-def find_row(path: Sequence[object]) -> Row | None:
+def _find_row(path: Sequence[str]) -> Row | None:
     for row in TABLE:
         for pattern in row.keys.split():
             parts = pattern.split(".")
-            if len(parts) == len(path) and all(map(fnmatchcase, map(str, path), parts)):
+            if len(parts) == len(path) and all(map(fnmatchcase, path, parts)):
                 return row
     return None
 
@@ -180,16 +196,20 @@ def translate(
     def visit(section: Mapping[str, Any], parents: tuple[str, ...]) -> dict[str, Any]:
         kept = {}
         for key, value in section.items():
-            path = (*parents, key)
-            row = None if is_ours(path) else find_row(path)
-            if isinstance(value, Mapping) and len(path) < 3 and (row or is_ours(path)):
-                value = visit(value, path) if not row or parents == ("transforms",) else value
+            path, so_far = (*parents, str(key)), len(renamed)
+            ours = is_ours(path)
+            row = None if ours else _find_row(path)
+            if isinstance(value, Mapping) and len(path) < 3 and (ours or row):
+                value = visit(value, path)
             if row is None:
                 kept[key] = value
-            elif row.effect != "renamed":
+            elif row.effect == "renamed":
+                # AutoDeploy writes null or 0 for "choose for me".
+                renamed.extend(
+                    [(".".join(path), row.text, value)] if value not in (None, 0) else []
+                )
+            elif is_ours(parents) and len(renamed) == so_far:  # a section gets one message at most
                 _judge(row, f"{origin}: {'.'.join(path)}", value)
-            elif value:  # AutoDeploy writes null or 0 for "choose for me"
-                renamed.append((".".join(path), row.text, value))
         return kept
 
     result = visit(settings, ())
@@ -204,7 +224,7 @@ def translate(
 
 
 def _judge(row: Row, where: str, value: object) -> None:
-    if row.values and value not in row.values:
+    if row.values and value not in (*row.values, None):
         allowed = " or ".join(map(str, row.values))
         raise ConfigError(f"{where}: it can be {allowed}, not {value!r}; {row.text}")
     if row.effect == "refused" and value is not None:

@@ -50,7 +50,7 @@ class Culprit:
             f"the {backend_of(node)} kernel of `{op_name(node)}` differs from the op's reference"
         )
         return Culprit.at(
-            pass_name, node, f"{kernel} by {check.error:.1e}, not {check.allowed:.1e}"
+            pass_name, node, f"{kernel} by {check.error:.1e}; {check.allowed:.1e} is allowed"
         )
 
     def __str__(self) -> str:
@@ -95,23 +95,22 @@ class Search:
     def _first_node(self, name: str, previous: str | None) -> Culprit:
         good, had_kernels = self._good_sketches(previous)
         module, makers = self._graph_after(name)
-        sketcher = _Following(module)
+        sketcher = Sketcher(module)
         try:
             list(self._run(sketcher))
         except Exception as error:  # as above
-            problem = f"it raises {type(error).__name__}: {str(error).splitlines()[0]}"
-            return Culprit.at(name, sketcher.node, problem)
+            return Culprit.at(name, sketcher.node, f"it raises {error!r:.200}")
         if _has_kernels(module) and not had_kernels:
             for node, check in check_kernels(module, self._stepper, self._phases).items():
                 if not check.passed:
                     return Culprit.kernel(name, node, check)
         dtype = self._build.dtype
         noise = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
-        node, error = first_divergence(list(module.graph.nodes), sketcher.sketches, good, noise)
+        node, distance = first_divergence(list(module.graph.nodes), sketcher.sketches, good, noise)
         before = "transformers" if previous is None else "the graph before this pass"
         finding = f"nothing in {before} has its values"
-        if error is not None:
-            finding = f"it differs from its counterpart in {before} by {error:.1e} (relative L2)"
+        if distance is not None:
+            finding = f"it differs from its counterpart in {before} by {distance:.1e} (relative L2)"
         if makers.get(node, name) not in (EXPORT, *self._pipeline.up_to(name)):
             name = makers[node]  # one that had to run too
         return Culprit.at(name, node, finding)
@@ -154,14 +153,6 @@ class Search:
                     rows += interpreter.run(*(torch.tensor(x, device=device) for x in inputs))
                 logits = torch.cat(rows).float().cpu()
             yield phase, logits
-
-
-class _Following(Sketcher):
-    """Knows which node was running if one raises."""
-
-    def run_node(self, node: Node) -> Any:
-        self.node = node
-        return super().run_node(node)
 
 
 def _has_caches(module: Any) -> bool:

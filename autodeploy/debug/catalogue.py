@@ -1,6 +1,6 @@
 """The passes and settings, from the registry: as a list for people and a schema for editors."""
 
-import inspect
+import json
 import linecache
 import re
 import textwrap
@@ -12,6 +12,9 @@ from pydantic import BaseModel, TypeAdapter
 from autodeploy.config import Config, Layers
 from autodeploy.config.compatibility import TABLE
 from autodeploy.transforms import PassOptions, Pipeline
+
+# Pydantic writes a bound under its own name if a validator comes before it.
+BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
 @dataclass
@@ -49,9 +52,7 @@ def entries(pipeline: Pipeline) -> list[Entry]:
         own = [
             o for o in options(entry.options, entry.file) if o.name not in PassOptions.model_fields
         ]
-        found.append(
-            Entry(name, entry.stage.name.lower(), state, inspect.getdoc(entry.run) or "", own)
-        )
+        found.append(Entry(name, entry.stage.name.lower(), state, entry.doc, own))
     return found
 
 
@@ -61,7 +62,7 @@ def options(model: type[BaseModel] = PassOptions, file: str = "") -> list[Option
     for name, field in model.model_fields.items():
         comment = re.search(rf"^    {name}: .*  # (.*)", source, re.MULTILINE)
         meaning = field.description or (comment[1][0].upper() + comment[1][1:] if comment else "")
-        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation)
+        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation)  # type: ignore[arg-type]
         default = "required"
         if not field.is_required():
             default = adapter.dump_json(field.get_default(call_default_factory=True)).decode()
@@ -94,7 +95,8 @@ def json_schema(pipeline: Pipeline) -> dict[str, Any]:
     schema["properties"]["attn_backend"]["enum"].append("trtllm")
     _as_section(schema, Layers().merged | {"transforms": {}}, (), definitions)
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return header | schema | {"title": "autodeploy settings"}
+    text = json.dumps(header | schema | {"title": "autodeploy settings"})
+    return json.loads(text, object_hook=lambda part: {BOUNDS.get(k, k): part[k] for k in part})
 
 
 def _as_section(

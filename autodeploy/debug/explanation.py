@@ -1,7 +1,5 @@
 """`explain`: what the passes make of a model, with no weights and no GPU."""
 
-import inspect
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +23,7 @@ from autodeploy.graph.listing import type_of
 from autodeploy.graph.nodes import fake_arguments, is_view, op_name, origin, recipe
 from autodeploy.runtime.memory import MemoryPlan, available_memory, plan_memory
 from autodeploy.transforms import Pipeline
+from autodeploy.transforms.manager import EXPORT
 from autodeploy.transforms.report import DeclinedSites
 
 
@@ -127,28 +126,27 @@ def explain(
 
 
 def explain_build(build: Build, available: int | None = None) -> Explanation:
-    pipeline, start = build.pipeline, time.perf_counter()
-    views = Views(build.exported.graph)
-    export_seconds = time.perf_counter() - start
+    pipeline, views = build.pipeline, Views(build.exported.graph)
     ops: dict[str, int] = {}
 
     def count(name: str, module: GraphModule) -> None:
         ops[name] = sum(not is_view(node) for node in module.graph.nodes)
 
     module, report = build.rewrite(pipeline.only(pipeline.weight_free()), views.observe, count)
-    passes, left = [], ops["export"]
+    passes, left = [], ops[EXPORT]
     for name, run in report.items():
         entry, left = pipeline.passes[name], ops.get(name, left)
-        about = name, entry.stage.name.lower(), inspect.getdoc(entry.run) or ""
         figures = run.enabled, run.changed, run.matches, run.seconds, left
-        passes.append(PassRun(*about, *figures, run.notes, run.folded()))
+        passes.append(
+            PassRun(name, entry.stage.name.lower(), entry.doc, *figures, run.notes, run.folded())
+        )
     layers = [
         LayerKernels(view, [_kernel(node) for node in nodes if not is_view(node)])
         for view, nodes in views.split(module).items()
     ]
     memory, problem = _memory(build, module, available)
     return Explanation(
-        title=title(build), export_seconds=export_seconds, exported_ops=ops["export"],
+        title=title(build), export_seconds=build.export_seconds, exported_ops=ops[EXPORT],
         passes=passes, layers=layers, backends=_choices(module, build.target), memory=memory,
         memory_problem=problem, views=views,
     )  # fmt: skip

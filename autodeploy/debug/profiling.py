@@ -1,9 +1,10 @@
 """`profile`: where one step's time goes, and what each pass is worth."""
 
 import gc
+import math
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -19,13 +20,14 @@ from autodeploy.debug.builds import variant, with_layers
 from autodeploy.debug.explanation import Explanation, explain_build
 from autodeploy.debug.ops import backend_of
 from autodeploy.debug.page import render_page
-from autodeploy.debug.requests import Request, Script, Stepper, room_for
+from autodeploy.debug.requests import Script, Stepper, room_for
 from autodeploy.debug.text import size, table
 from autodeploy.debug.timeline import Span, perfetto_trace, record_steps
 from autodeploy.debug.traffic import Traffic
 from autodeploy.deploy import Build, Model
 from autodeploy.errors import AutoDeployError, ConfigError
-from autodeploy.graph.nodes import op_name, origin
+from autodeploy.graph.listing import type_of
+from autodeploy.graph.nodes import op_name, origin, recipe
 from autodeploy.llm import LLM
 from autodeploy.progress import progress
 from autodeploy.runtime.sequence import Work
@@ -43,6 +45,7 @@ class OpTime:
     op: str
     backend: str
     module: str
+    weight: str  # the type of the largest
     calls: int
     ms: float
     share: float  # of all ops' time
@@ -74,13 +77,24 @@ class Profile(BaseModel):
         total = sum(op.ms for op in self.ops)
         summary = f"{self.step}: {self.step_ms:.3f} ms a step; its ops add up to {total:.3f} ms"
         rows: list[Sequence[object]] = [
-            ("op", "backend", "module", "calls", "ms", "share", "us each", "bytes each", "GB/s")
+            (
+                "op",
+                "backend",
+                "module",
+                "weight",
+                "calls",
+                "ms",
+                "share",
+                "us each",
+                "bytes each",
+                "GB/s",
+            )
         ]
         for op in self.ops:
             each = f"{op.ms / op.calls * 1e3:.1f}", size(op.nbytes / op.calls)
             figures = f"{op.ms:.3f}", f"{op.share:.1%}", *each, f"{op.gb_per_second:,.1f}"
-            rows.append((op.op, op.backend, op.module, op.calls, *figures))
-        sections = [f"{self.title}\n{summary}", table("<<<>>>>>>", rows)]
+            rows.append((op.op, op.backend, op.module, op.weight, op.calls, *figures))
+        sections = [f"{self.title}\n{summary}", table("<<<<>>>>>>", rows)]
         if self.ablations:
             rows = [
                 (a.name, f"{a.step_ms:.3f}" if a.step_ms else "", a.note) for a in self.ablations
@@ -142,20 +156,12 @@ class _Workload:
                 f"a step takes 1 to {config.max_batch_size} sequences (max_batch_size) and 1 to "
                 f"{config.max_num_tokens} tokens (max_num_tokens), so it cannot be: {self}"
             )
-        # While later prompts fill the cache, earlier ones decode.
-        decodes = 0 if prefill else 1 + batch * context // (config.max_num_tokens - batch + 1)
-        decodes += (
-            bool(decodes > 1 and batch > 1)
-            if config.enable_chunked_prefill
-            else batch * (not prefill)
-        )
-        limit = build.exported.max_seq_len
-        if context + decodes > limit:
+        if context + (not prefill) > (limit := build.exported.max_seq_len):
             raise ConfigError(f"a context of {context} leaves no room within max_seq_len {limit}")
+        # While later prompts fill the cache, earlier ones decode.
+        decodes = 1 + (batch - 1) * math.ceil(context / max(1, config.max_num_tokens - batch))
         script = Script(build.exported.vocab_size, limit)
-        self._requests: list[Request] = [
-            script.request(context, decodes=decodes) for _ in range(batch)
-        ]
+        self._requests = [script.request(context, decodes=decodes) for _ in range(batch)]
         self._settings = room_for(self._requests, config) | _graphs_for(tokens, config)
 
     def __str__(self) -> str:
@@ -222,21 +228,24 @@ def _ablation(workload: _Workload, name: str, usual_ms: float) -> Ablation:
 def _op_times(
     steps: list[list[Span]], nodes: dict[str, Node], nbytes: dict[Node, float]
 ) -> list[OpTime]:
-    def place(name: str | None) -> tuple[str, str, str]:
+    def place(name: str | None) -> tuple[str, str, str, str]:
         if (node := nodes.get(name or "")) is None:
-            return "other kernels", "", ""
-        return op_name(node), backend_of(node), any_layer(origin(node).module)
+            return "other kernels", "", "", ""
+        weights = (source for source in node.all_input_nodes if recipe(source))
+        largest = max(weights, key=lambda weight: weight.meta["recipe"].nbytes, default=None)
+        module = any_layer(origin(node).module)
+        return op_name(node), backend_of(node), module, type_of(largest) if largest else ""
 
-    times: dict[tuple[str, str, str], Counter[int]] = defaultdict(Counter)
+    times: dict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0.0] * len(steps))
     members = defaultdict(set)
     for index, spans in enumerate(steps):
         for span in spans:
             times[key := place(span.node)][index] += span.duration / 1e3
             members[key].add(nodes.get(span.node or ""))
-    medians = {key: statistics.median(by_step.values()) for key, by_step in times.items()}
+    medians = {key: statistics.median(by_step) for key, by_step in times.items()}
     ops = []
     for key, ms in sorted(medians.items(), key=lambda item: -item[1]):
         moved = round(sum(nbytes.get(node, 0) for node in members[key] if node))
-        share, speed = ms / sum(medians.values()), moved / max(ms, 1e-9) / 1e6
+        share, speed = ms / sum(medians.values()), moved / ms / 1e6 if ms else 0
         ops.append(OpTime(*key, len(members[key]), ms, share, moved, speed))
     return ops

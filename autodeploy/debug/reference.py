@@ -1,7 +1,8 @@
 """The model as transformers runs it, and how far the engine may be from that."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +17,7 @@ from autodeploy.export.skeleton import build_skeleton
 MARGIN = 1.5  # in 16 bits, over the error of plain torch
 LOGPROBS, LOGITS = "largest logprob difference", "relative L2 error of the logits"
 
-Phases = Mapping[str, Sequence[Request]]
+Phases = Mapping[str, list[Request]]
 
 
 @dataclass
@@ -57,7 +58,7 @@ def load_reference(build: Build, dtype: torch.dtype) -> PreTrainedModel:
     return model.to(device).eval()
 
 
-def reference_logits(model: PreTrainedModel, requests: Sequence[Request]) -> Tensor:
+def reference_logits(model: PreTrainedModel, requests: list[Request]) -> Tensor:
     """Each request alone and with no cache. The rows are those of `Stepper.logits`."""
     rows = []
     for request in requests:
@@ -78,6 +79,7 @@ class Yardstick:
 
     def __init__(self, build: Build, phases: Phases, tolerance: float) -> None:
         def logits(dtype: torch.dtype) -> dict[str, Tensor]:
+            gc.collect()  # whatever held the model before
             model = load_reference(build, dtype)
             return {phase: reference_logits(model, requests) for phase, requests in phases.items()}
 

@@ -4,8 +4,7 @@ Their tokens are given and not sampled, so that every graph, and transformers, s
 """
 
 import itertools
-from collections.abc import Iterator
-from collections.abc import Sequence as Several
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +52,7 @@ class Script:
         return Request(ids, tuple(ends), arrival, min(ends[0] - 1, MAX_SCORED) * scored)
 
 
-def room_for(requests: Several[Request], config: Config) -> dict[str, Any]:
+def room_for(requests: list[Request], config: Config) -> dict[str, Any]:
     """Settings for a cache that holds just these requests."""
     page = config.kv_cache_config.tokens_per_block
     return {"kv_cache_config": {"max_tokens": sum(len(r.ids) + page for r in requests)}}
@@ -69,8 +68,8 @@ class Stepper:
         self.runner, self._scheduler = llm.engine.runner, llm.engine.scheduler
 
     def steps(
-        self, requests: Several[Request]
-    ) -> Iterator[tuple[list[Work], Tensor, list[Request]]]:
+        self, requests: list[Request]
+    ) -> Generator[tuple[list[Work], Tensor, list[Request]], None, None]:
         """Run each step, and yield its batch, its logits and the request of each of its rows."""
         active: dict[Sequence, Request] = {}
         last_arrival = max(request.arrival for request in requests)
@@ -92,7 +91,7 @@ class Stepper:
             for sequence in active:
                 self._scheduler.remove(sequence)
 
-    def logits(self, requests: Several[Request]) -> Tensor:
+    def logits(self, requests: list[Request]) -> Tensor:
         """A row for each of each request's `positions`, in float32 on the CPU."""
         found: dict[Request, dict[int, Tensor]] = {request: {} for request in requests}
         for batch, logits, owners in self.steps(requests):

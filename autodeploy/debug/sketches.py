@@ -40,6 +40,7 @@ class Sketcher(Interpreter):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self.sketches: Sketches = {}
+        self.extra_traceback = False  # `node` says where an error came from
         self._rows = value(module.graph.find_nodes(op="placeholder")[2]).shape[0].node.expr
 
     def run(self, *inputs: Any, **options: Any) -> Any:
@@ -49,6 +50,7 @@ class Sketcher(Interpreter):
         return super().run(*inputs, **options)
 
     def run_node(self, node: Node) -> Any:
+        self.node = node
         result = super().run_node(node)
         example = node.meta.get("val") if node.op == "call_function" else None
         if isinstance(example, Tensor) and (axis := token_axis(example)) is not None:

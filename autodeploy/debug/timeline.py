@@ -101,7 +101,7 @@ def attribute(events: list[Event]) -> list[list[Span]]:
     launched = {event["args"].get("correlation"): event["ts"] for event in launches}
     owners, steps = defaultdict(list), defaultdict(list)
     for kernel in (event for event in events if event.get("cat") == "kernel"):
-        when = launched.get(kernel["args"].get("correlation"), kernel["ts"])
+        when: Any = launched.get(kernel["args"].get("correlation"), kernel["ts"])
         index = bisect.bisect_right(labels, when, key=lambda label: label["ts"]) - 1
         if index < 0:
             continue

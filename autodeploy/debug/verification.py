@@ -80,7 +80,7 @@ def verify(
     build = Build(model, with_layers(model, Pipeline(Layers(config, settings)), layers))
     phases = _phases(Script(build.exported.vocab_size, build.exported.max_seq_len), prompt_tokens)
     notes = ["The weights are random."] * build.pipeline.config.skip_loading_weights
-    notes += [f"Only the first {layers} layers are kept."] * (layers is not None)
+    notes += [f"The model is cut after {layers} layers."] * (layers is not None)
     if build.dtype != torch.float32 and _makes_choices(build.exported.graph):
         checks, culprit = _whole(model, _in_float32(model, build), phases, tolerance)
         kernel_checks, kernel = _by_kernel(build, phases)

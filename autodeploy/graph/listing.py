@@ -28,10 +28,10 @@ def line(node: Node) -> str:
 
 
 def call_of(node: Node) -> str:
-    """Such as `triton.linear(x, weight, pdl=True)`."""
+    """Such as `linear[triton](x, weight, pdl=True)`."""
     keywords = (f"{name}={_argument(given)}" for name, given in node.kwargs.items())
-    prefix = f"{node.meta['implementation'].name}." if "implementation" in node.meta else ""
-    return f"{prefix}{op_name(node)}({', '.join([*map(_argument, node.args), *keywords])})"
+    bound = f"[{node.meta['implementation'].name}]" if "implementation" in node.meta else ""
+    return f"{op_name(node)}{bound}({', '.join([*map(_argument, node.args), *keywords])})"
 
 
 def type_of(node: Node) -> str:

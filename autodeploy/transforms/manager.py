@@ -35,9 +35,10 @@ class Pipeline:
 
     def __init__(self, layers: Layers) -> None:
         self.passes = available_passes(layers.plugins())
-        self._configure(layers.translated(self._is_ours))
+        self._configure(layers.translated(self.has))
+        in_use = {self.passes[name].plugin for name in self.order}
         for name, entry in self.passes.items():
-            if entry.plugin and name not in self.order:
+            if entry.plugin and entry.plugin not in in_use:
                 logger.warning("%s: %s runs only if `transforms` names it", entry.plugin, name)
 
     def overridden(self, settings: Mapping[str, Any]) -> "Pipeline":
@@ -49,6 +50,20 @@ class Pipeline:
         other = copy.copy(self)
         other.order = [name for name in self.order if name in names]
         return other
+
+    def has(self, path: KeyPath) -> bool:
+        """Whether a setting, pass or option exists here, whatever it means to AutoDeploy."""
+        match path:
+            case ["transforms", name]:
+                return name in self.passes
+            case ["transforms", str(name), option]:
+                return name in self.passes and option in self.passes[name].options.model_fields
+        section: Any = Config
+        for key in path:
+            if key not in getattr(section, "model_fields", ()):
+                return False
+            section = section.model_fields[key].annotation
+        return True
 
     def enabled(self, name: str) -> bool:
         return self._options[name].enabled
@@ -77,7 +92,9 @@ class Pipeline:
             if self.passes[name].stage not in stages:
                 continue
             options = self._options[name]
-            entry = report[name] = PassReport(options.enabled)
+            explains = options.explain_misses
+            explains = bool(self.passes[name].plugin) if explains is None else explains
+            entry = report[name] = PassReport(options.enabled, explains_misses=explains)
             if options.enabled:
                 before, start = _calls(module), time.perf_counter()
                 job = Job(module, Editor(module), options, entry, self.config, target, exported)
@@ -96,20 +113,6 @@ class Pipeline:
         self._layers, self.config = layers, layers.validate(Config)
         self._options = {name: self._validate(name) for name in self.config.transforms}
         self.order = self._order()
-
-    def _is_ours(self, path: KeyPath) -> bool:
-        """Whether a setting, pass or option exists here, whatever it means to AutoDeploy."""
-        match path:
-            case ["transforms", name]:
-                return name in self.passes
-            case ["transforms", str(name), option]:
-                return name in self.passes and option in self.passes[name].options.model_fields
-        section: Any = Config
-        for key in path:
-            if key not in getattr(section, "model_fields", ()):
-                return False
-            section = section.model_fields[key].annotation
-        return True
 
     def _validate(self, name: str) -> PassOptions:
         path = ("transforms", name)

@@ -9,6 +9,7 @@ from torch.fx import Node
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.listing import type_of
 from autodeploy.graph.nodes import alike, arguments, op_name, origin, value
+from autodeploy.transforms.misses import closest_miss
 from autodeploy.transforms.patterns import Match, Pattern
 from autodeploy.transforms.report import Declined, PassReport
 
@@ -27,7 +28,7 @@ def apply_rule(edit: Editor, pattern: Pattern, rule: Rule, report: PassReport) -
     Graphs are functional, so no mutation can lie between a match's nodes.
     """
     wanted = set(inspect.signature(rule).parameters)
-    roots = pattern.roots()
+    roots, matches = pattern.roots(), report.matches
     near_misses: list[tuple[Match, Declined]] = []
     for root in reversed([node for node in edit.graph.nodes if node.target in roots]):
         first_miss = None
@@ -43,6 +44,9 @@ def apply_rule(edit: Editor, pattern: Pattern, rule: Rule, report: PassReport) -
                 break
         else:
             near_misses += [first_miss] if first_miss else []
+
+    if report.explains_misses and report.matches == matches and not near_misses:
+        report.notes.append(closest_miss(edit.graph, pattern))
 
     # A site can be tried from several roots. Report it once, and only if none of them worked.
     reported: set[Node] = set()

@@ -40,6 +40,10 @@ class PassOptions(Section):
     )
     before: str | None = Field(None, description="Run just before this pass of the same stage")
     after: str | None = Field(None, description="Run just after this pass of the same stage")
+    explain_misses: bool | None = Field(
+        None,
+        description="Say why a pattern fits nowhere. If null, only for the passes of `plugins`",
+    )
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Pass:
     @property
     def name(self) -> str:
         return self.run.__name__
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.run) or ""
 
     @property
     def file(self) -> str:

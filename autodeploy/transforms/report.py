@@ -51,6 +51,7 @@ class PassReport:
     declined: list[Declined] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # such as the kernels chosen
     changed: bool = False  # whether the graph differs afterwards
+    explains_misses: bool = False  # whether a pattern that fits nowhere gets a note
 
     def folded(self) -> list[DeclinedSites]:
         alike = defaultdict(list)

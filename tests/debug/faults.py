@@ -1,7 +1,5 @@
 """A plugin of passes that are each slightly wrong, at one site in the last of two layers."""
 
-import torch
-
 from autodeploy.custom_ops import linear, paged_attention, rms_norm
 from autodeploy.custom_ops.registry import custom_op
 from autodeploy.graph.nodes import arguments, op_name, origin
@@ -42,15 +40,14 @@ def rounded_weight(job):
 
 
 @register_pass(Stage.COMPILE)
-def wrong_scale(job):
-    node = site(job, paged_attention, "layers.1")
-    options = arguments(node)["options"]
-    node.update_arg(5, options._replace(scale=options.scale * 1.01))
+def wrong_offset(job):
+    node = site(job, linear, "layers.1.self_attn")
+    node.update_kwarg("norm", node.kwargs["norm"]._replace(offset=0.002))
 
 
 @custom_op(fake=lambda args: args["x"])
 def one_token_only(x):
-    return x.reshape(1, 1, -1)[..., : x.shape[-1]] + torch.zeros(1, 1, x.numel())
+    return x.view(x.shape[-1]).view(x.shape)
 
 
 @register_pass(Stage.FUSION)

@@ -55,7 +55,7 @@ def test_the_phases_are_what_their_names_say(saved, monkeypatch):
         ("shared_cache", {}, "0.self_attn", "paged_attention", PHASES[1:]),
         ("wrong_gelu", {"after": "fuse_swiglu"}, "1.mlp", "linear", PHASES),
         ("rounded_weight", {}, "1.mlp", "linear", PHASES),
-        ("wrong_scale", {}, "1.self_attn", "paged_attention", PHASES),
+        ("wrong_offset", {}, "1.self_attn", "linear", PHASES),
         ("crash", {"after": "fuse_swiglu"}, "1.mlp", "one_token_only", PHASES),
     ],
 )
@@ -64,7 +64,8 @@ def test_a_wrong_pass_in_any_stage_is_named_with_its_node(saved, name, place, mo
     assert failures(result) == phases and not result
     assert result.culprit.pass_name == name
     assert result.culprit.module.startswith(f"model.layers.{module}")
-    assert f"{op}(" in result.culprit.call and "modeling_llama.py" in result.culprit.source
+    assert f"= {op}" in result.culprit.call and "modeling_llama.py" in result.culprit.source
+    assert result.culprit.finding.startswith("it raises") == (name == "crash")
 
 
 def test_a_fault_in_16_bits_is_located_in_float32(saved):
@@ -158,10 +159,10 @@ def test_a_bare_config_is_verified_on_the_same_random_weights(tmp_path):
 
 def test_the_command_exits_1_and_prints_json(saved, run):
     assert run("verify", saved())[0] == 0
-    fault = "--set", f"plugins=[{FAULTS}]", "--set", "transforms.wrong_scale={}"
+    fault = "--set", f"plugins=[{FAULTS}]", "--set", "transforms.wrong_offset={}"
     status, printed = run("verify", saved(), "--json", *fault)
     result = json.loads(printed)
-    assert (status, result["passed"], result["culprit"]["pass_name"]) == (1, False, "wrong_scale")
+    assert (status, result["passed"], result["culprit"]["pass_name"]) == (1, False, "wrong_offset")
 
 
 @pytest.mark.hub

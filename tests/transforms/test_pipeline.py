@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from autodeploy import AutoDeployError, ConfigError, build_graph
 from autodeploy.config import Layers
 from autodeploy.custom_ops.registry import Support, Target
-from autodeploy.transforms import Pipeline
+from autodeploy.transforms import Pipeline, registry
 from autodeploy.transforms.registry import available_passes
 from tests.models import assert_serves, exported, tiny_model
 
@@ -17,8 +18,7 @@ def test_default_yaml_lists_every_pass_in_running_order():
     passes = available_passes()
     assert list(Layers().merged["transforms"]) == Pipeline(Layers()).order
     assert set(Layers().merged["transforms"]) == set(passes)
-    documented = (ROOT / "docs" / "passes.md").read_text()
-    assert all(entry.run.__doc__ and f"`{name}`" in documented for name, entry in passes.items())
+    assert all(entry.doc for entry in passes.values())
 
 
 def test_before_and_after_move_a_pass():
@@ -90,3 +90,77 @@ def test_a_backend_that_does_not_fit_is_passed_over_or_refused(backend, settings
     with pytest.raises(ConfigError, match=cause):
         build_graph(model, attn_backend=backend, **settings)
     assert build_graph(model, **settings)[0].meta["attention_backend"].name != backend
+
+
+PLUGIN = """\
+import torch
+from autodeploy.custom_ops import gated_activation
+from autodeploy.transforms import Stage, register_pass
+from autodeploy.transforms.patterns import Call, Capture
+
+@register_pass(Stage.PATTERN_MATCHER)
+def mine(job):
+    def rule(edit, root, gate):
+        {}
+
+    job.rewrite(Call(gated_activation, Capture("gate"), ...), rule)
+"""
+SITE = r"node \w+ in model\.layers\.\d\.mlp \(.*modeling_llama\.py:\d+\)"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return 1 / 0", rf"at {SITE}: ZeroDivisionError.*mine\.py:9\)"),
+        ("edit.amend(root)", f"at {SITE}: .*a rule returns a node.*None"),
+        ("return edit.cast(gate, torch.half)", rf"at {SITE}: .*f32\[1, T, 96\] with f16"),
+        ("return edit.call(torch.ops.aten.relu_.default, gate)", f"{SITE} works in place"),
+        ("return edit.amend(root, gate=edit.amend(root, gate=root))", f"{SITE} needs its own"),
+    ],
+)
+def test_a_pass_that_fails_is_named_with_the_node(tmp_path, body, message):
+    (tmp_path / "mine.py").write_text(PLUGIN.format(body))
+    with pytest.raises(AutoDeployError, match=f"the pass mine failed.*{message}"):
+        exported().deploy(plugins=[tmp_path / "mine.py"], transforms={"mine": {}})
+
+
+def test_a_plugin_that_does_not_load_or_is_not_named_says_so(tmp_path, caplog):
+    (path := tmp_path / "mine.py").write_text(PLUGIN.format("..."))
+    assert "mine" not in Pipeline(Layers({"plugins": [path]})).order
+    assert "mine runs only if `transforms` names it" in caplog.text
+    path.write_text(path.read_text().replace("(Stage.PATTERN_MATCHER)", ""))
+    with pytest.raises(ConfigError, match=r"at line 6: .*takes a stage"):
+        Pipeline(Layers({"plugins": [path]}))
+
+
+def test_a_plugin_brings_an_op_and_a_kernel_from_the_file_beside_it(tmp_path):
+    (tmp_path / "swish_kernels.py").write_text(
+        "def swish(x):\n    swish.calls += 1\n    return x / (1 + (-x).exp())\nswish.calls = 0"
+    )
+    (tmp_path / "mine.py").write_text(
+        "import swish_kernels\n"
+        "from autodeploy.custom_ops.registry import Implementation, custom_op\n"
+        "@custom_op(Implementation('mine', 'swish_kernels'), fake=lambda args: args['x'])\n"
+        "def swish(x):\n    return x * x.sigmoid()\n"
+        + PLUGIN.format(
+            "return edit.call(torch.ops.aten.mul.Tensor, edit.call(swish, gate), root.args[1])"
+        )
+    )
+    with exported().deploy(plugins=[tmp_path / "mine.py"], transforms={"mine": {}}) as llm:
+        assert_serves(llm, exported().model)
+    assert sys.modules.pop("swish_kernels").swish.calls > 0
+
+
+def test_an_installed_package_adds_a_pass_through_an_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "their_passes.py").write_text(PLUGIN.format("..."))
+    (info := tmp_path / "theirs-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: theirs\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[autodeploy.plugins]\ntheirs = their_passes\n")
+    built_in = available_passes()
+    monkeypatch.syspath_prepend(tmp_path)
+    registry._import_installed_passes.cache_clear()
+    try:
+        order = Pipeline(Layers({"transforms": {"mine": {"after": "match_rope_pattern"}}})).order
+    finally:
+        registry._REGISTERED.pop("mine", None)
+    assert "mine" not in built_in and order[order.index("mine") - 1] == "match_rope_pattern"

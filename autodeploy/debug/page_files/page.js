@@ -3,6 +3,7 @@ const current = () => links.find((link) => link.hash === location.hash) ?? links
 
 function scrollToChange(part) {
   for (const canvas of part.querySelectorAll(".pair:not([hidden]) .canvas")) {
+    canvas.style.maxHeight = `${Math.max(420, innerHeight - canvas.getBoundingClientRect().top - 26)}px`;
     const tops = [...canvas.querySelectorAll(".added, .removed")].map((box) => box.getBoundingClientRect().top);
     if (tops.length) canvas.scrollTop += Math.min(...tops) - canvas.getBoundingClientRect().top - 90;
   }
@@ -13,10 +14,10 @@ function show() {
     const section = document.getElementById(decodeURIComponent(link.hash.slice(1)));
     link.ariaCurrent = link === current() ? "page" : null;
     section.hidden = link !== current();
-    if (!section.hidden) scrollToChange(section);
   }
   current().scrollIntoView({ block: "nearest" });
   document.querySelector("main").scrollTop = 0;
+  scrollToChange(document.querySelector("section:not([hidden])"));
 }
 
 for (const comparison of document.querySelectorAll(".comparison")) {
