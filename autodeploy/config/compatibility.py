@@ -38,6 +38,7 @@ TABLE = (
         "renamed",
         "kv_cache_config.free_gpu_memory_fraction",
     ),
+    Row("kv_cache_dtype", "renamed", "kv_cache_config.dtype"),
     Row("attn_page_size", "renamed", "kv_cache_config.tokens_per_block"),
     Row(
         "cuda_graph_batch_sizes transforms.compile_model.cuda_graph_batch_sizes",
@@ -77,7 +78,7 @@ TABLE = (
         "`select_kernels` chooses kernels, and `attn_backend` those of attention",
     ),
     Row(
-        "transforms.*.cache_config kv_cache_dtype",
+        "transforms.*.cache_config",
         "ignored",
         "`kv_cache_config` describes the cache",
     ),
@@ -131,9 +132,9 @@ TABLE = (
         ONE_DEVICE,
     ),
     Row(
-        _passes("quantize_* *_fp8* *_fp4* *_nvfp4* *_mxfp4*"),
+        _passes("quantize_*_* *_fp8* *_fp4* *_nvfp4* *_mxfp4*"),
         "ignored",
-        "the checkpoint decides each weight's format, and the same passes serve every format",
+        "the checkpoint or `quantization` decides each weight's format, which every pass takes",
     ),
     Row(
         _passes("match_*_moe_pattern"),

@@ -45,9 +45,13 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise ConfigError(f"{origin}{line}: {cause}") from error
+        # A key with a bad colon is found wanting only on the next line.
+        on_key = error.context == "while scanning a simple key"
+        if (mark := error.context_mark if on_key else error.problem_mark) and mark.buffer:
+            typed = mark.buffer.splitlines()[mark.line].strip(" \0")  # `repr` shows odd spaces
+            origin, cause = f"{origin}, line {mark.line + 1}", f"{cause}, in {typed!r:.80}"
+        raise ConfigError(f"{origin}: {cause}") from error
     except ValueError as error:  # such as a date with no such month
         raise ConfigError(f"{origin} has a value that cannot be read: {error}") from error
     except yaml.YAMLError as error:

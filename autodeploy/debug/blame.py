@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from autodeploy.debug.builds import variant
 from autodeploy.debug.kernel_check import check_kernels
 from autodeploy.debug.ops import STEP, backend_of
-from autodeploy.debug.reference import Check, Phases, Yardstick, load_reference
+from autodeploy.debug.reference import ROUNDING, Check, Phases, Yardstick, load_reference
 from autodeploy.debug.requests import Stepper
 from autodeploy.debug.sketches import Sketcher, Sketches, first_divergence, sketch_modules
 from autodeploy.deploy import Build
@@ -133,7 +133,7 @@ class Search:
         def note_makers(maker: str, module: GraphModule) -> None:
             makers.update({node: maker for node in module.graph.nodes if node not in makers})
 
-        done = pipeline.up_to(name)
+        done = [ROUNDING, *pipeline.up_to(name)]
         module, report = build.rewrite(pipeline.only(done), note_makers)
         needed = [Stage.CACHE_INIT] * _has_caches(module) + [Stage.WEIGHT_LOAD]
         rest = [n for n in pipeline.order if n not in done and pipeline.passes[n].required]

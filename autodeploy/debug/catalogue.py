@@ -60,7 +60,7 @@ def options(model: type[BaseModel] = PassOptions, file: str = "") -> list[Option
     """An option's meaning is its description, or else the comment on its line of `file`."""
     source, found = "".join(linecache.getlines(file)), []
     for name, field in model.model_fields.items():
-        comment = re.search(rf"^    {name}: .*  # (.*)", source, re.MULTILINE)
+        comment = re.search(rf"^    {name}: (?:.*\n    [ \])])*.*  # (.*)", source, re.MULTILINE)
         meaning = field.description or (comment[1][0].upper() + comment[1][1:] if comment else "")
         adapter: TypeAdapter[Any] = TypeAdapter(field.annotation)  # type: ignore[arg-type]
         default = "required"

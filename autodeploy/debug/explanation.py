@@ -84,7 +84,7 @@ class Explanation(BaseModel, arbitrary_types_allowed=True):
         sections = [self.title, self._passes()]
         for layer in self.layers:
             rows = [("op", "backend", "with", "module", "result", "weights")] + [
-                (k.op, k.backend, " ".join(k.parts), k.module, k.result, size(k.weight_bytes))
+                (k.op, k.backend, ", ".join(k.parts), k.module, k.result, size(k.weight_bytes))
                 for k in layer.kernels
             ]
             sections.append(f"Kernels: {layer.title}\n{table('<<<<<>', rows)}")

@@ -11,9 +11,10 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from autodeploy.custom_ops.registry import HALF_DTYPES
-from autodeploy.debug.ops import CACHES, backend_of, choices_of, reference_of
+from autodeploy.debug.ops import CACHES, backend_of, choices_of, formats_of, reference_of
 from autodeploy.debug.reference import MARGIN, Check, Phases, relative_error
 from autodeploy.debug.requests import Request, Stepper
+from autodeploy.formats.codes import E4M3
 from autodeploy.graph.nodes import bind, defaults, op_name
 from autodeploy.progress import progress
 
@@ -55,7 +56,7 @@ class _Checker(Interpreter):
         self._one_token = inputs[0].numel() == 1  # it has kernels of its own, so it is judged apart
         for cache in tree_leaves(inputs[CACHES:]):
             if id(cache) not in self._own_caches:
-                self._own_caches[id(cache)] = cache.clone(), _widened(cache).clone()
+                self._own_caches[id(cache)] = cache.clone(), cache.to(torch.float32, copy=True)
         return super().run(*inputs, **options)
 
     def run_node(self, node: Node) -> Any:
@@ -73,16 +74,19 @@ class _Checker(Interpreter):
                 given = given.to_dense() if getattr(given, "is_mkldnn", False) else given
                 return _widened(given) if wide else given
 
-            own = {name: map_aggregate(args[name], prepare) for name in defaults(reference)}
-            return tree_leaves(reference(**own))
+            names = args.keys() & defaults(reference).keys()
+            return tree_leaves(reference(**{n: map_aggregate(args[n], prepare) for n in names}))
 
         exact, rounded = by_reference(wide=True), by_reference(wide=False)
         result = node.target(**args)  # type: ignore[operator]
+        takes_fp8 = not self._one_token and any(format.fp8_inputs for format in formats_of(node))
         for index, found in enumerate(tree_leaves(result)):
-            allowed = FLOAT32_ERROR
-            if found.dtype in HALF_DTYPES:  # a reference that rounds once is too hard to match
-                one_rounding = torch.finfo(found.dtype).eps / 2
-                allowed = MARGIN * max(relative_error(rounded[index], exact[index]), one_rounding)
+            if not found.is_floating_point():  # a choice, which the ops after it are judged on
+                continue
+            # A reference that rounds only its result would be too hard to match.
+            one_rounding = torch.finfo(E4M3 if takes_fp8 else found.dtype).eps / 2
+            own = relative_error(rounded[index], exact[index])
+            allowed = max(MARGIN * own, MARGIN * one_rounding, FLOAT32_ERROR)
             error = relative_error(found, exact[index])
             self.errors[node, index, self._one_token].append((error, allowed))
         return result

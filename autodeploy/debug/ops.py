@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from autodeploy.custom_ops.linear import prologue
 from autodeploy.custom_ops.registry import OPS, Arguments
 from autodeploy.custom_ops.routing import route
+from autodeploy.formats import Format
 from autodeploy.graph.nodes import op_name, origin
 from autodeploy.transforms.report import INDEX
 
@@ -29,11 +31,18 @@ def backend_of(node: Node) -> str:
     return "reference" if node.target in OPS else "torch"
 
 
+def formats_of(node: Node) -> list[Format]:
+    """Those of the quantized weights that it takes."""
+    leaves = tree_leaves(node.args, is_leaf=lambda given: isinstance(given, Format))
+    return list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Format)))
+
+
 def parts_of(node: Node) -> list[str]:
-    """The optional parts that a custom op has taken on, such as a norm or an activation."""
+    """The optional parts that a custom op has taken on, such as a norm or a weight format."""
     if reference_of(node) is None:
         return []
-    return [part if isinstance(part, str) else name for name, part in node.kwargs.items() if part]
+    parts = (part if isinstance(part, str) else name for name, part in node.kwargs.items() if part)
+    return [*map(str, formats_of(node)), *parts]
 
 
 def layer_of(node: Node) -> str | None:

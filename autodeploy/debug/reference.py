@@ -7,15 +7,20 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from autodeploy.checkpoint.binding import random_recipes
+from autodeploy.checkpoint.binding import random_recipes, stored_recipes
+from autodeploy.checkpoint.recipes import Dequantized, Recipe, Transposed
+from autodeploy.debug.builds import variant
 from autodeploy.debug.requests import Request
 from autodeploy.deploy import Build
 from autodeploy.export.skeleton import build_skeleton
+from autodeploy.graph.nodes import recipe
 
 MARGIN = 1.5  # in 16 bits, over the error of plain torch
 LOGPROBS, LOGITS = "largest logprob difference", "relative L2 error of the logits"
+ROUNDING = "quantize_weights"  # it changes the model on purpose, so the reference follows it
 
 Phases = Mapping[str, list[Request]]
 
@@ -33,29 +38,60 @@ class Check:
 
 
 def load_reference(build: Build, dtype: torch.dtype) -> PreTrainedModel:
-    """Transformers reads a checkpoint itself, so a fault in our loading cannot hide."""
-    checkpoint, settings, device = build.checkpoint, build.pipeline.config, build.target.device
-    config, trust = copy.deepcopy(checkpoint.config), settings.trust_remote_code
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    """Where it can, transformers reads the checkpoint itself, so our faults cannot hide."""
+    checkpoint, device = build.checkpoint, build.target.device
+    config = copy.deepcopy(checkpoint.config)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": dtype}
+    options["trust_remote_code"] = build.pipeline.config.trust_remote_code
     if checkpoint.model is not None:
         model = copy.deepcopy(checkpoint.model)
         model.config._attn_implementation = model.config._experts_implementation = "eager"
         for weight in model.parameters():  # `to` would also round buffers such as RoPE's
             weight.data = weight.data.to(dtype)
-    elif settings.skip_loading_weights:
+    elif borrowed_weights(build):
         with device:
-            model = AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=trust, **plain
-            )
+            model = AutoModelForCausalLM.from_config(config, **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, config=config, dtype=dtype, trust_remote_code=trust, **plain
-        )
-    if settings.skip_loading_weights:  # the draws depend on the engine's dtype and device
-        recipes = random_recipes(build_skeleton(checkpoint, build.dtype, trust))
-        for name, weight in model.state_dict().items():
-            weight.copy_(recipes[name].materialize({}, device))
+        model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, **options)
+    if borrowed_weights(build):
+        state = model.state_dict()
+        for name, weight in _recipes(build).items():
+            state[name].copy_(weight.materialize(build.exported.tensors, device))
     return model.to(device).eval()
+
+
+def borrowed_weights(build: Build) -> str | None:
+    """What the weights are, if transformers has to take them from our recipes."""
+    settings = build.pipeline.config
+    if settings.skip_loading_weights:
+        return "random"
+    return "dequantized" if settings.quantization or build.checkpoint.scheme.method else None
+
+
+def _recipes(build: Build) -> dict[str, Recipe]:
+    """The model's state as the engine has it. Draws and rounding depend on the engine's dtype."""
+    settings = build.pipeline.config
+    skeleton = build_skeleton(build.checkpoint, build.dtype, settings.trust_remote_code)
+    if settings.skip_loading_weights:
+        recipes = random_recipes(skeleton)
+    else:
+        recipes, _ = stored_recipes(skeleton, build.checkpoint, build.exported.tensors)
+    rounded, _ = build.rewrite(variant(build.pipeline, {}).only([ROUNDING]))
+    pairs = zip(_weights_read(build.exported.graph), _weights_read(rounded), strict=True)
+    swaps = {old: new for old, new in pairs if old != new}
+    return {name: _exact(swaps.get(weight, weight)) for name, weight in recipes.items()}
+
+
+def _weights_read(module: GraphModule) -> list[Recipe]:
+    return [w for node in module.graph.nodes for w in map(recipe, node.all_input_nodes) if w]
+
+
+def _exact(weight: Recipe) -> Recipe:
+    """Codes times scales need more than 16 bits."""
+    if isinstance(weight, Transposed):
+        return Transposed.of(_exact(weight.source))
+    parts = weight.quantized
+    return Dequantized.of(weight.name, parts._replace(dtype=torch.float32)) if parts else weight
 
 
 def reference_logits(model: PreTrainedModel, requests: list[Request]) -> Tensor:

@@ -16,7 +16,8 @@ from autodeploy.custom_ops.backends import BACKENDS
 from autodeploy.debug.blame import Culprit, Search
 from autodeploy.debug.builds import title, variant, with_layers
 from autodeploy.debug.kernel_check import check_kernels, severity
-from autodeploy.debug.reference import Check, Phases, Yardstick
+from autodeploy.debug.ops import formats_of
+from autodeploy.debug.reference import Check, Phases, Yardstick, borrowed_weights
 from autodeploy.debug.requests import Script, Stepper, room_for
 from autodeploy.debug.text import table
 from autodeploy.deploy import Build, Model
@@ -25,11 +26,6 @@ from autodeploy.llm import LLM
 from autodeploy.progress import progress
 from autodeploy.runtime.transfer import on_device
 from autodeploy.transforms import Pipeline
-
-CHOICES = (
-    "Rounding flips this model's choices, such as of experts, so it is judged whole in float32,\n"
-    "and in 16 bits kernel by kernel."
-)
 
 
 class Verification(BaseModel):
@@ -79,12 +75,13 @@ def verify(
         raise ConfigError("prompt_tokens must be at least 2, and tolerance above 0")
     build = Build(model, with_layers(model, Pipeline(Layers(config, settings)), layers))
     phases = _phases(Script(build.exported.vocab_size, build.exported.max_seq_len), prompt_tokens)
-    notes = ["The weights are random."] * build.pipeline.config.skip_loading_weights
+    notes = [f"Both hold the same {kind} weights."] if (kind := borrowed_weights(build)) else []
     notes += [f"The model is cut after {layers} layers."] * (layers is not None)
-    if build.dtype != torch.float32 and _makes_choices(build.exported.graph):
+    if reason := _why_not_whole(build):
+        notes.append(f"{reason}, so it is judged whole in float32, and then kernel by kernel.")
         checks, culprit = _whole(model, _in_float32(model, build), phases, tolerance)
         kernel_checks, kernel = _by_kernel(build, phases)
-        checks, culprit, notes = checks + kernel_checks, culprit or kernel, [*notes, CHOICES]
+        checks, culprit = checks + kernel_checks, culprit or kernel
     else:
         checks, culprit = _whole(model, build, phases, tolerance)
     return Verification(title=title(build), notes=notes, checks=checks, culprit=culprit)
@@ -148,7 +145,22 @@ def _in_float32(model: Model, build: Build) -> Build:
         b.name for b in BACKENDS if torch.float32 not in (b.support.dtypes or [torch.float32])
     ]
     settings = {"dtype": "float32", "attn_backend": "auto" if backend in narrow else backend}
-    return Build(model, variant(build.pipeline, settings))
+    return Build(
+        model, variant(build.pipeline, settings | {"kv_cache_config": {"dtype": "float32"}})
+    )
+
+
+def _why_not_whole(build: Build) -> str | None:
+    """Why transformers' own error says nothing of what the engine's may be."""
+    module, _ = build.rewrite(variant(build.pipeline, {}).only(build.pipeline.weight_free()))
+    caches = {site.cache_dtype for site in module.meta["attention_sites"]}
+    if caches - {build.dtype, torch.float32}:
+        return "The cache is rounded"
+    if any(format.fp8_inputs for node in module.graph.nodes for format in formats_of(node)):
+        return "The inputs of large products are rounded to FP8"
+    if build.dtype != torch.float32 and _makes_choices(build.exported.graph):
+        return "Rounding flips this model's choices, such as of experts"
+    return None
 
 
 def _makes_choices(module: GraphModule) -> bool:

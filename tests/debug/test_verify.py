@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from autodeploy.custom_ops.backends import torch_backend
 from autodeploy.custom_ops.registry import Support
 from autodeploy.debug.requests import Stepper
 from tests.models import PARTICULARS, SMALL, tiny_model
+from tests.quantization.fixtures import CHECKPOINTS
 
 FAULTS = Path(__file__).with_name("faults.py")
 PHASES = ["prefill", "decode", "mixed batch"]
@@ -89,9 +91,9 @@ def test_a_weight_that_loads_wrongly_is_located_against_transformers(saved, monk
 def test_a_kernel_that_is_wrong_for_one_token_in_one_dtype(saved, monkeypatch, model_type, dtype):
     right, error = torch_backend.paged_attention, 1.003 if dtype == "float32" else 1.1
 
-    def paged_attention(q, k, v, cache, step, options, sinks=None, q_norm=None, k_norm=None,
-                        rotation=None):  # fmt: skip
-        out = right(q, k, v, cache, step, options, sinks, q_norm, k_norm, rotation)
+    @functools.wraps(right)
+    def paged_attention(q, *others, **keywords):
+        out = right(q, *others, **keywords)
         return out * error if q.shape[1] == 1 and q.dtype == getattr(torch, dtype) else out
 
     monkeypatch.setattr(torch_backend, "paged_attention", paged_attention)
@@ -157,6 +159,28 @@ def test_a_bare_config_is_verified_on_the_same_random_weights(tmp_path):
     assert all(0 < check.allowed < 0.02 for check in result.checks)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("modelopt-mixed", {}),
+        ("mxfp4-moe", {"dtype": "bfloat16"}),
+        ("gptq-reordered", {"dtype": "bfloat16"}),
+        ("ct-nvfp4", {"skip_loading_weights": True}),
+    ],
+)
+def test_quantized_checkpoints_pass(name, settings):
+    result = verify(CHECKPOINTS / name, settings, device="cpu")
+    assert result.passed and "Both hold the same" in str(result), result
+
+
+def test_rounding_that_was_asked_for_is_no_fault_and_hides_none(saved):
+    rounding = {"quantization": "fp8", "kv_cache_config": {"dtype": "fp8"}}
+    result = verify(saved("gpt2"), rounding, device="cpu")
+    assert result.passed and "paged_attention: torch" in str(result), result
+    culprit = verify(saved(), rounding, **planted("wrong_epsilon")).culprit
+    assert culprit.pass_name == "wrong_epsilon" and "layers.1.post_attention" in culprit.module
+
+
 def test_the_command_exits_1_and_prints_json(saved, run):
     assert run("verify", saved())[0] == 0
     fault = "--set", f"plugins=[{FAULTS}]", "--set", "transforms.wrong_offset={}"
@@ -177,10 +201,11 @@ def test_smollm2(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", ["qwen3", "glm4_moe_lite"])
+@pytest.mark.parametrize("model_type", ["qwen3", "glm4_moe_lite", "fp8"])
 def test_on_a_gpu(saved, model_type):
     graphs = {"cuda_graph_config": {"batch_sizes": [1, 8], "token_counts": [128]}}
-    print(result := verify(saved(model_type), graphs))
+    folder = CHECKPOINTS / "modelopt-fp8" if model_type == "fp8" else saved(model_type)
+    print(result := verify(folder, graphs))
     assert result.passed
     if model_type == "qwen3":
         fault = planted("wrong_gelu", after="fuse_swiglu") | {"device": "cuda"}
