@@ -111,6 +111,9 @@ class Search:
         finding = f"nothing in {before} has its values"
         if distance is not None:
             finding = f"it differs from its counterpart in {before} by {distance:.1e} (relative L2)"
+            finding += "; that is only rounding, so the limit may be too tight" * (
+                distance <= noise
+            )
         if makers.get(node, name) not in (EXPORT, *self._pipeline.up_to(name)):
             name = makers[node]  # one that had to run too
         return Culprit.at(name, node, finding)

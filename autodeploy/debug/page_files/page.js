@@ -3,7 +3,7 @@ const current = () => links.find((link) => link.hash === location.hash) ?? links
 
 function scrollToChange(part) {
   for (const canvas of part.querySelectorAll(".pair:not([hidden]) .canvas")) {
-    canvas.style.maxHeight = `${Math.max(420, innerHeight - canvas.getBoundingClientRect().top - 26)}px`;
+    canvas.style.maxHeight = `max(420px, 100vh - ${canvas.getBoundingClientRect().top + 26}px)`;
     const tops = [...canvas.querySelectorAll(".added, .removed")].map((box) => box.getBoundingClientRect().top);
     if (tops.length) canvas.scrollTop += Math.min(...tops) - canvas.getBoundingClientRect().top - 90;
   }
