@@ -40,18 +40,14 @@ class Culprit:
 
     @staticmethod
     def at(pass_name: str, node: Node, finding: str) -> "Culprit":
-        return Culprit(
-            pass_name, finding, node.name, f"{type_of(node)} = {call_of(node)}", *origin(node)
-        )
+        call = f"{type_of(node)} = {call_of(node)}"
+        return Culprit(pass_name, finding, node.name, call, *origin(node))
 
     @staticmethod
     def kernel(pass_name: str, node: Node, check: Check) -> "Culprit":
-        kernel = (
-            f"the {backend_of(node)} kernel of `{op_name(node)}` differs from the op's reference"
-        )
-        return Culprit.at(
-            pass_name, node, f"{kernel} by {check.error:.1e}; {check.allowed:.1e} is allowed"
-        )
+        kernel = f"the {backend_of(node)} kernel of `{op_name(node)}`"
+        error = f"differs from the op's reference by {check.error:.1e}"
+        return Culprit.at(pass_name, node, f"{kernel} {error}; {check.allowed:.1e} is allowed")
 
     def __str__(self) -> str:
         if self.pass_name is None:
@@ -69,13 +65,8 @@ class Search:
     def __init__(
         self, build: Build, stepper: Stepper, phases: Phases, yardstick: Yardstick
     ) -> None:
-        self._build, self._stepper, self._phases, self._yardstick = (
-            build,
-            stepper,
-            phases,
-            yardstick,
-        )
-        self._pipeline = variant(build.pipeline, {})
+        self._build, self._pipeline = build, variant(build.pipeline, {})
+        self._stepper, self._phases, self._yardstick = stepper, phases, yardstick
 
     def culprit(self) -> Culprit:
         names = [EXPORT, *self._pipeline.order]
@@ -111,9 +102,8 @@ class Search:
         finding = f"nothing in {before} has its values"
         if distance is not None:
             finding = f"it differs from its counterpart in {before} by {distance:.1e} (relative L2)"
-            finding += "; that is only rounding, so the limit may be too tight" * (
-                distance <= noise
-            )
+            if distance <= noise:
+                finding += "; that is only rounding, so the limit may be too tight"
         if makers.get(node, name) not in (EXPORT, *self._pipeline.up_to(name)):
             name = makers[node]  # one that had to run too
         return Culprit.at(name, node, finding)

@@ -36,6 +36,7 @@ from autodeploy.transforms import Pipeline
 from autodeploy.transforms.report import any_layer
 
 ROUNDS, ROUND_SECONDS = 7, 0.05
+COLUMNS = "op", "backend", "module", "weight", "calls", "ms", "share", "us/call", "B/call", "GB/s"
 
 
 @dataclass
@@ -76,20 +77,7 @@ class Profile(BaseModel):
     def __str__(self) -> str:
         total = sum(op.ms for op in self.ops)
         summary = f"{self.step}: {self.step_ms:.3f} ms a step; its ops add up to {total:.3f} ms"
-        rows: list[Sequence[object]] = [
-            (
-                "op",
-                "backend",
-                "module",
-                "weight",
-                "calls",
-                "ms",
-                "share",
-                "us each",
-                "bytes each",
-                "GB/s",
-            )
-        ]
+        rows: list[Sequence[object]] = [COLUMNS]
         for op in self.ops:
             each = f"{op.ms / op.calls * 1e3:.1f}", size(op.nbytes / op.calls)
             figures = f"{op.ms:.3f}", f"{op.share:.1%}", *each, f"{op.gb_per_second:,.1f}"
@@ -147,10 +135,10 @@ class _Workload:
         self._build, self._batch, self._context, self._prefill = build, batch, context, prefill
         config = build.pipeline.config
         tokens = batch * context if prefill else batch
-        if not (
-            0 < batch <= config.max_batch_size
-            and 0 < tokens <= config.max_num_tokens
-            and context > 0
+        if (
+            min(batch, context) < 1
+            or batch > config.max_batch_size
+            or tokens > config.max_num_tokens
         ):
             raise ConfigError(
                 f"a step takes 1 to {config.max_batch_size} sequences (max_batch_size) and 1 to "

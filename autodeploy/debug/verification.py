@@ -88,10 +88,9 @@ def verify(
 
 
 def _phases(script: Script, prompt_tokens: int) -> Phases:
-    short = script.request(19, decodes=32)
     return {
         "prefill": [script.request(prompt_tokens, scored=True)],
-        "decode": [short],
+        "decode": [script.request(19, decodes=32)],
         "mixed batch": [  # prompts, whole and in chunks, that arrive while others decode
             script.request(1, decodes=11),
             script.request(7, decodes=10),
@@ -144,10 +143,12 @@ def _in_float32(model: Model, build: Build) -> Build:
     narrow = [
         b.name for b in BACKENDS if torch.float32 not in (b.support.dtypes or [torch.float32])
     ]
-    settings = {"dtype": "float32", "attn_backend": "auto" if backend in narrow else backend}
-    return Build(
-        model, variant(build.pipeline, settings | {"kv_cache_config": {"dtype": "float32"}})
-    )
+    settings = {
+        "dtype": "float32",
+        "kv_cache_config": {"dtype": "float32"},
+        "attn_backend": "auto" if backend in narrow else backend,
+    }
+    return Build(model, variant(build.pipeline, settings))
 
 
 def _why_not_whole(build: Build) -> str | None:
@@ -174,8 +175,7 @@ def _makes_choices(module: GraphModule) -> bool:
         sources = activations.intersection(node.all_input_nodes)
         if sources and dtypes(node):
             activations.add(node)
-        if torch.int64 in dtypes(node) and any(
-            d.is_floating_point for n in sources for d in dtypes(n)
-        ):
+        reads_floats = any(dtype.is_floating_point for n in sources for dtype in dtypes(n))
+        if reads_floats and torch.int64 in dtypes(node):
             return True
     return False

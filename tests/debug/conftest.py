@@ -39,6 +39,12 @@ def shared_exports(monkeypatch):
     monkeypatch.setattr(deploy, "export_model", export_once)
 
 
+@pytest.fixture(autouse=True)
+def no_forced_collections(monkeypatch):
+    """They free large models between builds, and take longer than a tiny model's build."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
 @pytest.fixture
 def run(capsys):
     """The exit status and the output of a command on the CPU."""

@@ -37,7 +37,7 @@ def test_stop_after_gives_the_graph_of_that_moment():
     assert "silu" in set(map(op_name, graph.graph.nodes)) and not report
     graph, _ = build_graph(model, device="cpu", stop_after="load_weights")
     assert any(torch.equal(w, model.model.norm.weight) for w in graph.buffers() if w.ndim == 1)
-    with pytest.raises(ConfigError, match=r"export, match_.*not 'fuse_gems'"):
+    with pytest.raises(ConfigError, match=r"export, .*fuse_gemms.*not 'fuse_gems'"):
         build_graph(model, stop_after="fuse_gems")
     with pytest.raises(ConfigError, match="needs the device"):
         build_graph(model, stop_after="load_weights", capability=(9, 0))
