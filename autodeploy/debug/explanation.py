@@ -103,8 +103,7 @@ class Explanation(BaseModel, arbitrary_types_allowed=True):
             rows.append((run.name, *(figures if run.enabled else ("off", "", "", ""))))
         header, export, *lines = table("<>>>>", rows).splitlines()
         for index, run in enumerate(self.passes):
-            details = [*run.notes, *(f"{sites}\n        {sites.source}" for sites in run.declined)]
-            lines[index] = "\n    ".join([lines[index], *details])
+            lines[index] = "\n    ".join([lines[index], *run.notes, *map(str, run.declined)])
         return "\n".join([header, export, *lines])
 
 

@@ -29,8 +29,10 @@ class DeclinedSites:
     source: str
 
     def __str__(self) -> str:
-        layers = f" (layers {self.layers})" if self.layers else ""
-        return f"declined {self.count} at {self.module}{layers}: {self.reason}"
+        layers = f"layers {self.layers}, " if self.layers else ""
+        return (
+            f"declined {self.count} at {self.module}: {self.reason}\n        {layers}{self.source}"
+        )
 
 
 def any_layer(text: str) -> str:
@@ -73,5 +75,5 @@ class Report(dict[str, PassReport]):
             figures = f"{entry.matches:>7}  {len(entry.declined):>8}  {entry.seconds:>7.3f}"
             lines.append(f"{name:<{width}}  {figures if entry.enabled else '    off'}")
             lines += [f"    {note}" for note in entry.notes]
-            lines += [f"    {sites}\n        {sites.source}" for sites in entry.folded()]
+            lines += [f"    {sites}" for sites in entry.folded()]
         return "\n".join(lines)

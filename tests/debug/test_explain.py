@@ -29,8 +29,8 @@ def test_folding_keeps_numbers_that_are_not_indices():
     sites = [Declined("1.5 in a.3.b", f"model.layers.{n}.mlp", "f:1") for n in (5, 0, 2, 1, 10)]
     folded = PassReport(declined=[*sites, Declined("other", "lm_head", "f:2")]).folded()
     assert list(map(str, folded)) == [
-        "declined 5 at model.layers.*.mlp (layers 0-2, 5, 10): 1.5 in a.*.b",
-        "declined 1 at lm_head: other",
+        "declined 5 at model.layers.*.mlp: 1.5 in a.*.b\n        layers 0-2, 5, 10, f:1",
+        "declined 1 at lm_head: other\n        f:2",
     ]
 
 
