@@ -6,6 +6,7 @@ import sys
 import typer
 
 from autodeploy.cli.bench import bench
+from autodeploy.cli.debug import explain, passes, profile, verify
 from autodeploy.cli.serve import serve
 from autodeploy.cli.text import chat, generate
 from autodeploy.errors import AutoDeployError
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve, bench):
+for command in (generate, chat, serve, explain, verify, profile, bench, passes):
     app.command()(command)
 
 

@@ -1,14 +1,12 @@
 """`autodeploy bench`."""
 
 import json
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from autodeploy.bench.workloads import WORKLOADS
-from autodeploy.cli.options import Assignments, Files, Model, deploy
+from autodeploy.cli.options import Assignments, Files, Model, deploy, is_bare_config
 from autodeploy.errors import ConfigError
 
 
@@ -26,8 +24,7 @@ def bench(
         raise ConfigError(f"no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
     from autodeploy.bench.run import format_results, run_benchmark  # it imports torch
 
-    no_weights = os.path.isdir(model) and not any(Path(model).glob("*.safetensors*"))
-    base = {"max_seq_len": 9216, "skip_loading_weights": no_weights}
+    base = {"max_seq_len": 9216, "skip_loading_weights": is_bare_config(model)}
     with deploy(model, config, assignments, base) as llm:
         results = run_benchmark(llm, only or WORKLOADS)
     print(json.dumps(results, indent=2) if as_json else format_results(results))

@@ -1,5 +1,6 @@
 """What every command that loads a model takes."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,5 +30,12 @@ def deploy(
     assignments: list[str] | None,
     base: Mapping[str, Any] | None = None,
 ) -> "LLM":
-    overrides = [parse_assignment(assignment) for assignment in assignments or ()]
-    return autodeploy.auto_deploy(model, [base or {}, *(files or ()), *overrides])
+    return autodeploy.auto_deploy(model, [base or {}, *sources(files, assignments)])
+
+
+def sources(files: list[Path] | None, assignments: list[str] | None) -> list[Any]:
+    return [*(files or ()), *map(parse_assignment, assignments or ())]
+
+
+def is_bare_config(model: str) -> bool:
+    return os.path.isdir(model) and not any(Path(model).glob("*.safetensors*"))

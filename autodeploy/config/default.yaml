@@ -28,6 +28,7 @@ tokenizer_kwargs: {}
 trust_remote_code: false
 skip_loading_weights: false
 plugins: []
+dump_dir: null
 
 # The pipeline. Stages run in a fixed order, and a stage's passes in the order listed here.
 transforms:

@@ -18,7 +18,7 @@ def _dtype_name(value: object) -> str:
 
 
 Count = Annotated[int, BeforeValidator(_reject_bool), Field(gt=0)]
-Device = Annotated[str, BeforeValidator(str), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), BeforeValidator(str)]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 CacheDtype = Annotated[
     Literal["auto", "fp8", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)
@@ -66,4 +66,5 @@ class Config(Section):
     trust_remote_code: bool
     skip_loading_weights: bool
     plugins: list[Path]
+    dump_dir: Path | None
     transforms: dict[str, Any]  # each pass validates its own options

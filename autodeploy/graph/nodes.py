@@ -101,6 +101,7 @@ class Origin(NamedTuple):
         return f"{self.module} ({self.source})"
 
 
+@functools.cache
 def is_model_code(file: str) -> bool:
     return not any(Path(file).is_relative_to(place) for place in NOT_MODEL_CODE)
 
