@@ -16,6 +16,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 # Heads, then the sizes of the latent and of a head's plain key, rotary key and value.
 SIZES = {
     "small": (3, 48, 24, 8, 40),
+    "smallest": (4, 16, 16, 8, 16),
     "glm": (20, 512, 192, 64, 256),
     "deepseek": (128, 512, 128, 64, 128),
 }
@@ -73,7 +74,7 @@ def test_plain_torch_with_quantized_weights_and_cache(backend):
 
 @pytest.mark.parametrize(("format", "cache_dtype"), [("block_fp8", E4M3), ("nvfp4", None)])
 def test_triton_with_quantized_weights_and_cache(kernel_device, half, format, cache_dtype):
-    for name in ["small"] if kernel_device == CPU else ["small", "glm"]:
+    for name in ["small"] if kernel_device == CPU else ["smallest", "small", "glm"]:
         check("triton", name, kernel_device, half, False, format, cache_dtype)
 
 
@@ -84,7 +85,7 @@ def test_flashinfer_with_quantized_weights_and_cache():
 
 
 def test_triton_expands_a_long_prompt(kernel_device, half, short_is_long):
-    for name in ["small"] if kernel_device == CPU else SIZES:
+    for name in ["small"] if kernel_device == CPU else ["small", "glm", "deepseek"]:
         check("triton", name, kernel_device, half)
     assert set(short_is_long) == {160}
 

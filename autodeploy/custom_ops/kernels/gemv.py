@@ -91,6 +91,8 @@ def gemv_tile(k: int, gated: bool, bits: int) -> Tile:
     rows = max(1, {4: 32768, 8: 16384}.get(bits, 4096) // columns)
     if gated and rows > (4 if bits == 8 else 1):
         rows //= 2
+    if k < columns <= 4096:  # one such row is too little work for a program
+        rows = max(rows, 2)
     return Tile(rows, columns, max(4, columns // 2048))
 
 

@@ -20,6 +20,7 @@ from autodeploy.custom_ops.step import Step
 from autodeploy.formats import Matrix
 
 BLOCK_TOKENS = 16  # of the products by head; cuBLAS takes larger steps
+DEPTH = 32  # their least: Triton 3.6 compiles a shallower `tl.dot` of decoded 4-bit codes wrongly
 
 
 @triton.jit
@@ -104,10 +105,10 @@ def _head_products(x: Tensor, expansion: Matrix, out: Tensor, for_keys: bool, pd
         )
         torch.bmm(x.transpose(0, 1), keys if for_keys else values.mT, out=out.transpose(0, 1))
         return
-    block_n = 32 if x.element_size() == 2 else 16
+    block_n, block_k = 32 if x.element_size() == 2 else 16, max(DEPTH, power_of_two(k))
     head_products_kernel[(blocks(n, block_n), heads)](
         x, kernel_weights(expansion), out, tokens, *x.stride()[:2], *out.stride()[:2],
-        head_rows, for_keys, n, k, BLOCK_TOKENS, block_n, max(16, power_of_two(k)), **chained(pdl),
+        head_rows, for_keys, n, k, BLOCK_TOKENS, block_n, block_k, **chained(pdl),
     )  # fmt: skip
 
 
