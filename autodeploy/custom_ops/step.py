@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -41,6 +42,10 @@ class Step:
     device: Paging[Tensor]  # at the same addresses for every step of one shape
     plan: Any = None  # written by the attention backend's planner, read only by its ops
     side_stream: Any = None  # on a GPU, the deployed model's second CUDA stream
+    # In a model with recurrent layers, each sequence's state slot. Padding has a spare one.
+    host_slots: np.ndarray | None = None
+    slots: Tensor | None = None
+    long: Tensor | None = None  # in a model with LongRoPE, what `is_long` gives
 
     def sequences(self) -> Iterator[tuple[slice, Tensor, int]]:
         """Each sequence's tokens in the step, its pages and its length."""
@@ -48,6 +53,26 @@ class Step:
         for index, length in enumerate(self.host.lengths.tolist()):
             pages = self.device.pages[page_starts[index] : page_starts[index + 1]]
             yield slice(query_starts[index], query_starts[index + 1]), pages, length
+
+
+class StateSite(NamedTuple):
+    """What one recurrent op keeps for each request."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def carried(
+    site: StateSite, x: Tensor, state: Tensor | None, step: Step | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's tokens in `x` [1, tokens, ...], and its state so far, to update in place."""
+    if state is None or step is None:
+        yield slice(0, x.shape[1]), x.new_zeros(site.shape, dtype=site.dtype)
+        return
+    assert step.host_slots is not None
+    for (tokens, _, length), slot in zip(step.sequences(), step.host_slots.tolist(), strict=True):
+        if (count := tokens.stop - tokens.start) > 0:
+            yield tokens, state[slot] if length > count else state[slot].zero_()
 
 
 def starts(counts: np.ndarray) -> np.ndarray:

@@ -28,16 +28,40 @@ _LIBRARY.define(
 _LIBRARY.impl(
     "expert_site", lambda x, ids, w, _, flip: x.new_empty(ids.numel(), w.shape[1 + flip]), "Meta"
 )
+_LIBRARY.define(
+    "conv_site(Tensor x, Tensor weight, Tensor? bias, str? activation, int dilation) -> Tensor"
+)
+_LIBRARY.define(
+    "recurrence_site(Tensor q, Tensor k, Tensor v, Tensor dt, Tensor? rate, Tensor? bias, "
+    "bool softplus, float low, float high, Tensor? skip, Tensor? beta, bool unit) -> Tensor"
+)
+_LIBRARY.impl("conv_site", lambda x, *_: x.new_empty(x.shape), "Meta")
+_LIBRARY.impl("recurrence_site", lambda q, k, v, *_: v.new_empty(v.shape), "Meta")
 _LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
-_LIBRARY.define("mask_marker(Tensor allowed, int? local_size, ScalarType dtype) -> Tensor")
+_LIBRARY.define(
+    "mask_marker(Tensor allowed, Tensor keys, int? local_size, ScalarType dtype) -> Tensor"
+)
+_LIBRARY.define("is_long_site(Tensor positions, int threshold) -> Tensor")
 _LIBRARY.impl("attention_site", lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]), "Meta")
 _LIBRARY.impl("probe_rows", lambda keys: keys.new_empty(PROBE_ROWS), "Meta")
-_LIBRARY.impl("mask_marker", lambda a, _, dtype: a.new_empty(1, 1, 1, 1, dtype=dtype), "Meta")
+_LIBRARY.impl(
+    "mask_marker", lambda _, k, __, dtype: k.new_empty(1, 1, *k.shape * 2, dtype=dtype), "Meta"
+)
+_LIBRARY.impl("is_long_site", lambda positions, _: positions.new_empty(positions.shape), "Meta")
 
 attention_site = torch.ops.autodeploy.attention_site.default
 expert_site = torch.ops.autodeploy.expert_site.default
+conv_site = torch.ops.autodeploy.conv_site.default
+recurrence_site = torch.ops.autodeploy.recurrence_site.default
+is_long_site = torch.ops.autodeploy.is_long_site.default
 probe_rows = torch.ops.autodeploy.probe_rows.default
 mask_marker = torch.ops.autodeploy.mask_marker.default
+
+
+def unknown_argument(others: dict[str, Any]) -> str | None:
+    """The name of an argument that a hook was given and that may change its result."""
+    given = (name for name, x in others.items() if x is not None and name not in BOOKKEEPING)
+    return next((name for name in given if not name.startswith(("output_", "return_dict"))), None)
 
 
 def _attention(
@@ -54,11 +78,8 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     objection = None
-    for name, given in others.items():
-        if given is not None and name not in BOOKKEEPING and not name.startswith("output_"):
-            objection = (
-                f"attention takes the argument `{name}`, which autodeploy does not implement"
-            )
+    if name := unknown_argument(others):
+        objection = f"attention takes the argument `{name}`, which autodeploy does not implement"
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if attention_mask is None and not causal:
         objection = "attention is not causal"
@@ -82,7 +103,7 @@ def _mask(
     allowed = mask_function(zero, zero, probe_rows(keys)[:, None], keys[None])
     if attention_mask is not None:
         allowed = allowed & attention_mask
-    return mask_marker(allowed, local_size, dtype)
+    return mask_marker(allowed, keys, local_size, dtype)
 
 
 def _experts(

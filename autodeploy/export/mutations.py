@@ -71,7 +71,10 @@ class _Write:
         others = [user for user in _readers(tensor) if user not in exempt]
         if tensor.op != "call_function" or not all(map(self._ends_earlier, others)):
             return False
-        return tensor not in self._views or self._is_unobserved(tensor.all_input_nodes[0], tensor)
+        if tensor not in self._views:
+            return True
+        base = tensor.all_input_nodes[0]
+        return self._is_unobserved(base, tensor, *(u for u in base.users if _disjoint(u, tensor)))
 
     def _ends_earlier(self, reader: Node) -> bool:
         further = _readers(reader) if reader in self._views else []
@@ -88,6 +91,16 @@ def _shares_memory(node: Node) -> bool:
     if calls(node, operator.getitem):  # one of several results is its own, unless they are views
         return _shares_memory(node.all_input_nodes[0])
     return any(storages(source) & storages(node) for source in node.all_input_nodes[:1])
+
+
+def _disjoint(a: Node, b: Node) -> bool:
+    """Whether two views of one tensor are different entries of it, such as `x[0]` and `x[1]`."""
+    if not calls(a, aten.select.int) or not calls(b, aten.select.int):
+        return False
+    (base, dim, first), (_, other_dim, second) = arguments(a).values(), arguments(b).values()
+    size, stride = value(base).shape[dim], value(base).stride(dim)
+    expanded = isinstance(stride, int) and stride == 0
+    return dim == other_dim and not expanded and first % size != second % size
 
 
 def _readers(node: Node) -> list[Node]:

@@ -1,13 +1,15 @@
 """One spelling for each cast, reshape and slice, and no node for what does nothing."""
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from autodeploy.checkpoint.recipes import Constant
 from autodeploy.export.packing import CASTS, COPIES, RESHAPES
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import alike, arguments, calls, op_name, static_shape, value
+from autodeploy.graph.nodes import alike, arguments, calls, op_name, recipe, static_shape, value
 from autodeploy.graph.tidy import tidy
 
 aten = torch.ops.aten
@@ -38,8 +40,18 @@ def _respell(edit: Editor, node: Node) -> Node | None:
         return edit.cast(x, result.dtype)
     if name in RESHAPES and 0 not in shape and value(x).dtype == result.dtype:
         return edit.reshape(x, shape)
-    if name == "expand" and static_shape(value(x)) == shape:
+    if name in ("expand", "broadcast_to") and static_shape(value(x)) == shape:
         return x
+    if name == "broadcast_to":
+        node.target = aten.expand.default
+    if name in ("permute", "transpose"):
+        return _as_one_permutation(node)
+    if name == "matmul":
+        return _as_linear(edit, *node.args)
+    if calls(node, aten.add.Tensor) and "was_matmul" in x.meta and len(x.users) == 1:
+        return _as_bias(edit, node, x)
+    if name == "index":
+        return _index_as_slice(edit, node)
     if node.target in IDENTITIES and node.args[1] == IDENTITIES[node.target]:
         return edit.cast(x, result.dtype)
     if calls(node, operator.getitem) and op_name(x) in SPLITS:
@@ -55,6 +67,8 @@ def _respell(edit: Editor, node: Node) -> Node | None:
         return source
     if name == "slice_scatter":
         return _as_cat(edit, node)
+    if name in ("concat", "concatenate"):
+        name, node.target = "cat", aten.cat.default
     if name in ("cat", "stack"):
         parts, dim = arguments(node).values()
         parts = [part for part in parts if name == "stack" or 0 not in static_shape(value(part))]
@@ -64,6 +78,59 @@ def _respell(edit: Editor, node: Node) -> Node | None:
     elif calls(node, aten.mean.dim) and arguments(node)["dim"] == [value(x).ndim - 1]:
         node.update_arg(1, [-1])
     return None
+
+
+def _as_one_permutation(node: Node) -> Node | None:
+    """Permutations in a row become one, and a `transpose` if they swap two dimensions."""
+    x, order = node, list(range(value(node).ndim))
+    while calls(x, aten.permute.default, aten.transpose.int):
+        dims = list(range(len(order)))
+        if calls(x, aten.permute.default):
+            dims = [dims[dim] for dim in arguments(x)["dims"]]
+        else:
+            _, a, b = arguments(x).values()
+            dims[a], dims[b] = dims[b], dims[a]
+        x, order = x.all_input_nodes[0], [dims[dim] for dim in order]
+    moved = [place for place, dim in enumerate(order) if place != dim]
+    if not moved:
+        return x
+    swap = len(moved) == 2
+    node.target = aten.transpose.int if swap else aten.permute.default
+    node.args, node.kwargs = (x, *moved) if swap else (x, order), {}
+    return None
+
+
+def _as_linear(edit: Editor, left: Any, right: Any) -> Node | None:
+    """`x @ weight.T`, and `weight @ x.mT`, which models with channels before tokens write."""
+    if op_name(right) in ("t", "numpy_T") and recipe(right.args[0]) and value(right).ndim == 2:
+        product = edit.call(aten.linear.default, left, right.args[0])
+        product.meta["was_matmul"] = True  # so its bias is yet to be added
+        return product
+    swapped = calls(right, aten.transpose.int) and right.args[1:] == (1, 2)
+    if swapped and recipe(left) and (value(left).ndim, value(right).ndim) == (2, 3):
+        product = edit.call(aten.linear.default, right.args[0], left)
+        return edit.call(aten.transpose.int, product, 1, 2)
+    return None
+
+
+def _as_bias(edit: Editor, node: Node, product: Node) -> Node | None:
+    (x, weight, _), (_, added, alpha) = arguments(product).values(), arguments(node).values()
+    if alpha != 1 or not recipe(added) or not alike(node, product):
+        return None
+    fits = (value(added).shape, value(added).dtype) == (value(weight).shape[:1], value(x).dtype)
+    return edit.call(aten.linear.default, x, weight, added) if fits else None
+
+
+def _index_as_slice(edit: Editor, node: Node) -> Node | None:
+    """`x[..., [i], :]`, which would copy."""
+    x, (*whole, index) = arguments(node).values()
+    constant = recipe(index)
+    if any(whole) or not isinstance(constant, Constant):
+        return None
+    if (constant.shape, constant.dtype) != ((1,), torch.int64):
+        return None
+    start = int(constant.materialize({}, torch.device("cpu"))) % value(x).shape[len(whole)]
+    return _slice(edit, x, len(whole), start, start + 1, 1)
 
 
 def _as_cat(edit: Editor, node: Node) -> Node | None:

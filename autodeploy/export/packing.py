@@ -1,7 +1,7 @@
 """The check that tokens of several requests may share one forward pass.
 
-That holds if every op but attention treats each token alone. Numeric tests miss too many models
-that do not, so the check is static, and an op that it does not know is refused.
+That holds if every op but SEQUENCE_OPS treats each token alone. Numeric tests miss too many
+models that do not, so the check is static, and an op that it does not know is refused.
 """
 
 import math
@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from autodeploy.custom_ops import attention, expert_linear
+from autodeploy.custom_ops import attention, causal_conv, expert_linear, is_long, recurrence
 from autodeploy.export.refusal import refuse
-from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import (
     fake_arguments,
     is_pointwise,
@@ -25,13 +24,14 @@ from autodeploy.graph.nodes import (
     value,
 )
 
-aten = torch.ops.aten
+SEQUENCE_OPS = (attention, causal_conv, recurrence)  # they are told where each request starts
 
 RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
 RESHAPES |= {"view_as", "reshape_as"}
 CASTS = {"to", "_to_copy", "type_as"}
 COPIES = {"alias", "clone", "contiguous", "detach", "dropout", "lift_fresh_copy"}
-FILLS = {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "new_empty", "expand"}
+FILLS = {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "new_empty"}
+FILLS |= {"expand", "broadcast_to"}
 
 # Token-wise as long as the result keeps exactly one token axis, which is checked for every op.
 TOKEN_WISE = CASTS | COPIES | FILLS | {
@@ -47,28 +47,8 @@ ALONG_DIM = {
     "mean", "sum", "var", "std", "amax", "amin", "max", "min", "argmax", "any", "all", "cumsum",
     "softmax", "log_softmax", "_softmax", "logsumexp", "linalg_vector_norm", "topk", "sort", "glu",
     "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "cat", "flip",
-    "roll", "repeat_interleave", "slice_scatter", "select_scatter",
+    "concat", "concatenate", "norm", "roll", "repeat_interleave", "slice_scatter", "select_scatter",
 }  # fmt: skip
-
-
-def use_position_ids(module: GraphModule) -> None:
-    """Read the token count from `position_ids`, and the positions too.
-
-    Within one request `arange(T)` is the tokens' positions, which packing must keep.
-    """
-    edit = Editor(module)
-    positions = module.graph.find_nodes(op="placeholder")[1]
-    tokens = value(positions).shape[1].node.expr
-    for node in list(module.graph.nodes):
-        result = node.meta.get("val")
-        if op_name(node) == "sym_size" and is_symbolic(result) and result.node.expr == tokens:
-            node.args = positions, 1
-        elif op_name(node) == "arange" and token_axis(result) is not None:
-            args = fake_arguments(node)
-            start, step = args.get("start", 0), args.get("step", 1)
-            if result.shape[0].node.expr == tokens and step == 1 and not is_symbolic(start):
-                flat = edit.at(node).cast(edit.reshape(positions, [-1]), result.dtype)
-                edit.replace(node, edit.call(aten.add.Tensor, flat, start) if start else flat)
 
 
 def check_packing(module: GraphModule) -> None:
@@ -85,7 +65,7 @@ def _objection(node: Node, tokens: Any) -> str | None:
     for output in outputs:
         sizes = [size.node.expr for size in output.shape if is_symbolic(size)]
         if len(sizes) > 1:
-            return "relates every token to every other outside transformers' attention interface"
+            return "relates every token to every other outside attention"
         if sizes and sizes[0] != tokens and not (sizes[0] / tokens).is_Integer:
             return "gives a size that is not a multiple of the number of tokens"
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and (
@@ -99,10 +79,13 @@ def _objection(node: Node, tokens: Any) -> str | None:
     ):
         return "uses the number of tokens as a value"
     inputs = [x for x in _tensors(given) if token_axis(x) is not None]
-    if not inputs or name in FILLS or node.target in (attention, expert_linear):
+    if not inputs or name in FILLS or node.target in (*SEQUENCE_OPS, expert_linear, is_long):
         return None
     if any(token_axis(output) is None for output in outputs):
         return "reduces over tokens or picks among them"
+    if name in ("gather", "index_select") and token_axis(fake_arguments(node)["self"]) is None:
+        looks_up = fake_arguments(node)["dim"] % outputs[0].ndim == token_axis(outputs[0])
+        return None if looks_up else "works along the tokens"
     if name in ("gather", "scatter"):  # the index must line up with the tokens of the others
         args, x = fake_arguments(node), outputs[0]
         aligned = all(token_axis(t) == token_axis(x) for t in _tensors(list(args.values())))

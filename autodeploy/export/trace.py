@@ -1,5 +1,7 @@
 """Running torch.export, and lifting its result into a functional graph with recipes."""
 
+import dataclasses
+
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
@@ -9,6 +11,7 @@ from autodeploy.checkpoint.recipes import Constant, Recipe, Stored
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.export.length_guards import LengthGuards
 from autodeploy.export.mutations import make_functional
+from autodeploy.export.recurrent_sites import recurrent_stand_ins
 from autodeploy.export.refusal import refuse, refuse_failure
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import value
@@ -43,7 +46,7 @@ def trace(model: nn.Module, max_seq_len: int) -> ExportedProgram:
     example = ids, ids.clone(), torch.zeros(3, dtype=torch.long)
     shapes = {1: tokens}, {1: tokens}, {0: Dim("rows")}
     guards = LengthGuards(model, max_tokens)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), recurrent_stand_ins(model):
         try:
             wrapper = Logits(model, guards)
             program = torch.export.export(wrapper, example, dynamic_shapes=shapes, strict=False)
@@ -67,9 +70,13 @@ def lift(program: ExportedProgram) -> GraphModule:
 
     edit = Editor(module)
     lifted = graph.find_nodes(op="placeholder")[: -len(INPUTS)]
+    first: dict[Recipe, Recipe] = {}  # each layer may hold its own copy of a constant
     for node, spec in zip(lifted, signature.input_specs, strict=False):
         if node.users:
-            node.replace_all_uses_with(edit.weight(_recipe(program, str(spec.target), node)))
+            recipe = _recipe(program, str(spec.target), node)
+            if isinstance(recipe, Constant):
+                recipe = first.setdefault(dataclasses.replace(recipe, name=""), recipe)
+            node.replace_all_uses_with(edit.weight(recipe))
     for node in lifted:
         graph.erase_node(node)
     return module

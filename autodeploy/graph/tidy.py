@@ -1,6 +1,6 @@
 """Whole-graph housekeeping."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -45,11 +45,12 @@ def merge_duplicates(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-def ancestors(node: Node) -> list[Node]:
-    """`node` and everything that it is computed from, in graph order."""
+def ancestors(node: Node, stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """`node` and all that it is computed from, in graph order, but nothing behind a `stop`."""
     found, queue = {node}, [node]
     while queue:
-        sources = set(queue.pop().all_input_nodes) - found
+        latest = queue.pop()
+        sources = set() if stop(latest) else set(latest.all_input_nodes) - found
         found |= sources
         queue += sources
     return sorted(found)

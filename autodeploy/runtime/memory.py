@@ -30,16 +30,26 @@ class MemoryPlan:
     page: int  # of all layers together
     pages: int
     tokens_per_block: int
+    slot: int = 0  # one request's recurrent state
+    slots: int = 0
+
+    def fit(self, config: Config) -> Config:
+        """The settings to serve with. A cached page says nothing of the state after its tokens."""
+        if not self.slot:
+            return config
+        cache = config.kv_cache_config.model_copy(update={"enable_block_reuse": False})
+        return config.model_copy(update={"kv_cache_config": cache, "max_batch_size": self.slots})
 
     @property
     def tokens(self) -> int:
         return self.pages * self.tokens_per_block
 
     def __str__(self) -> str:
+        states = f", recurrent state {_gib(self.slots * self.slot)} ({self.slots} requests)"
         return (
             f"{_gib(self.available)} available: weights {_gib(self.weights)}, working memory "
             f"{_gib(self.working)}, KV cache {_gib(self.pages * self.page)} ({self.tokens} tokens)"
-        )
+        ) + (states if self.slot else "")
 
 
 def _gib(size: int) -> str:
@@ -64,16 +74,25 @@ def plan_memory(
     working = _working_bytes(module, config, device)
     sites = module.meta["attention_sites"]
     page = sum(math.prod(site.page_shape(size)) * site.cache_dtype.itemsize for site in sites)
-    fitting = int((available - weights - working) * cache.free_gpu_memory_fraction) // page - 1
-
+    free = int((available - weights - working) * cache.free_gpu_memory_fraction)
     one_sequence = -(-max_seq_len // size)
-    wanted = config.max_batch_size * one_sequence
     needed = one_sequence if config.max_seq_len else 1  # an unset limit yields to the memory
+
+    states = module.meta.get("state_sites", ())
+    slot, slots = sum(math.prod(site.shape) * site.dtype.itemsize for site in states), 0
+    if slot:  # states leave half of the memory to pages, and so may lower the batch size
+        share = min(free // 2, free - (needed + 1) * page) if page else free
+        share = min(share, CPU_CACHE_BYTES) if device.type == "cpu" else share
+        slots = max(1, min(config.max_batch_size, share // slot - 1))
+        free -= (slots + 1) * slot
+    wanted = (slots or config.max_batch_size) * one_sequence
+    fitting = free // page - 1 if page else wanted * (free >= 0)
     if cache.max_tokens is not None:
         wanted = -(-cache.max_tokens // size)
-    elif device.type == "cpu":
+    elif device.type == "cpu" and page:
         wanted = min(wanted, max(CPU_CACHE_BYTES // page, needed))
-    plan = MemoryPlan(available, weights, working, page, max(0, min(wanted, fitting)), size)
+    pages = max(0, min(wanted, fitting))
+    plan = MemoryPlan(available, weights, working, page, pages, size, slot, slots)
     if fitting < min(needed, wanted):
         advice = f"max_seq_len {plan.tokens} would fit" if plan.tokens else "no length would fit"
         raise ConfigError(

@@ -15,6 +15,7 @@ from autodeploy.custom_ops.step import Paging, Step, StepShape
 from autodeploy.progress import progress
 from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
+from autodeploy.runtime.states import LongRequests, States
 from autodeploy.runtime.step_buffer import Inputs, StepBuffer, shape_of
 
 MEDIUM_PROMPT = 2048  # too long for a graph, yet it uses other kernels than the longest
@@ -40,6 +41,14 @@ def graph_shapes(config: Config) -> list[StepShape]:
     return shapes
 
 
+class NoAttention(BasePlanner):
+    def can_capture(self, shape: StepShape) -> bool:
+        return True
+
+    def plan(self, step: Step, captured: bool) -> None:
+        return None
+
+
 class Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     paging: Paging[Tensor]
@@ -47,7 +56,7 @@ class Captured(NamedTuple):
 
 
 class Runner:
-    """Owns one deployed model's caches, step buffer and CUDA graphs."""
+    """Owns one deployed model's caches, states, step buffer and CUDA graphs."""
 
     def __init__(
         self, module: GraphModule, config: Config, pages: int, max_seq_len: int,
@@ -60,8 +69,21 @@ class Runner:
             torch.empty((pages + 1, *site.page_shape(size)), dtype=site.cache_dtype, device=device)
             for site in sites
         ]
-        backend = module.meta["attention_backend"].load()
-        self._planner: BasePlanner = backend.Planner(sites, size, config.max_batch_size, device)
+        planner = module.meta["attention_backend"].load().Planner if sites else NoAttention
+        self._planner: BasePlanner = planner(sites, size, config.max_batch_size, device)
+        self._scratch_page = pages
+        self.states: list[Tensor] = []
+        self._extras: list[States | LongRequests] = []
+        self._memories = [self.caches]  # the graph's last inputs
+        if state_sites := module.meta.get("state_sites"):
+            if config.kv_cache_config.enable_block_reuse:
+                raise ValueError("recurrent layers need the settings that `MemoryPlan.fit` gives")
+            states = States(state_sites, config.max_batch_size, device)
+            self.states = states.tensors
+            self._extras.append(states)
+            self._memories.append(self.states)
+        if threshold := module.meta.get("long_after"):
+            self._extras.append(LongRequests(threshold, config.max_num_tokens, device))
         largest = largest_shape(config)
         max_pages = largest.sequences * min(pages, -(-max_seq_len // size))
         self.buffer = StepBuffer(largest, max_pages, pages, size, device)
@@ -115,7 +137,8 @@ class Runner:
 
     def _scratch_prompt(self, length: int) -> list[Work]:
         sequence = Sequence(np.zeros(length), length + 1, Sampling())
-        sequence.pages.extend([len(self.caches[0]) - 1] * length)
+        sequence.pages.extend([self._scratch_page] * length)
+        sequence.slot = self._config.max_batch_size  # the spare
         return [Work(sequence, 0, length, True, range(0))]
 
     def _capture(self, shape: StepShape, pool: "torch.cuda._POOL_HANDLE") -> Captured:
@@ -132,6 +155,8 @@ class Runner:
         self, batch: list[Work], shape: StepShape, paging: Paging[Tensor], captured: bool
     ) -> Step:
         step = self.buffer.stage(batch, shape, paging)
+        for extra in self._extras:
+            extra.stage(batch, step)
         step.plan, step.side_stream = self._planner.plan(step, captured), self._side_stream
         return step
 
@@ -141,4 +166,4 @@ class Runner:
         positions = inputs.positions[None]
         # Leaving the context restores the stream if a step fails on the side stream.
         with torch.cuda.stream(torch.cuda.current_stream()) if input_ids.is_cuda else nullcontext():
-            return self._run_graph(input_ids[None], positions, rows, step, self.caches)[0]
+            return self._run_graph(input_ids[None], positions, rows, step, *self._memories)[0]

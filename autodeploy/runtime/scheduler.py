@@ -14,10 +14,13 @@ MAX_SCORED_ROWS = 256  # a step's rows of logits for prompt logprobs, which boun
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence starts again later."""
 
-    def __init__(self, config: Config, pages: int) -> None:
-        self._config = config
+    def __init__(self, config: Config, pages: int, long_after: int | None = None) -> None:
+        """With LongRoPE, a sequence's keys all change once it grows beyond `long_after` tokens."""
+        self._config, self._long_after = config, long_after
+        self._short: set[Sequence] = set()  # those that have not yet
         self._page_size = config.kv_cache_config.tokens_per_block
         self.pool = PagePool(pages)
+        self._free_slots = list(reversed(range(config.max_batch_size)))
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.preemptions = 0
@@ -27,11 +30,16 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
+        if self._long_after and sequence.length <= self._long_after:
+            self._short.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """A step in flight may still write these pages, but it runs before any that reuses them."""
+        """A step in flight may still write its pages and slot, but runs before any reuses them."""
         self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
+        self._short.discard(sequence)
+        if sequence in self.running:
+            del self.running[sequence]
+            self._free_slots.append(sequence.slot)
         self.pool.release(reversed(sequence.pages))  # so that a prefix outlives its continuations
         del sequence.pages[:]
         sequence.computed = sequence.published = 0
@@ -40,6 +48,10 @@ class Scheduler:
         """The next step's work, sorted by token count, which attention backends rely on."""
         self._tokens_left, self._rows_left = self._config.max_num_tokens, MAX_SCORED_ROWS
         self._filling.clear()
+        for sequence in list(reversed(self.running)) if self._short else ():
+            if sequence in self._short and sequence.length > (self._long_after or 0):
+                self._restart(sequence)
+                sequence.page_hashes.clear()
         batch, preemptions = [], self.preemptions
         for sequence in list(self.running):
             runs = sequence in self.running and sequence.length < sequence.max_length
@@ -97,13 +109,16 @@ class Scheduler:
                 sequence.pages.append(self.pool.allocate())
                 continue
             youngest = next(reversed(self.running))
-            self.remove(youngest)
-            self.add(youngest)
-            self.waiting.move_to_end(youngest, last=False)
+            self._restart(youngest)
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
+
+    def _restart(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
 
     def _admit(self, sequence: Sequence, found: list[int]) -> bool:
         cached = len(found) * self._page_size
@@ -120,6 +135,7 @@ class Scheduler:
         if sequence.reused is None:
             sequence.reused = cached
             self.reused_tokens += cached
+        sequence.slot = self._free_slots.pop()
         del self.waiting[sequence]
         self.running[sequence] = None
         return True
@@ -139,5 +155,6 @@ class Scheduler:
         hashes, size = sequence.page_hashes, self._page_size
         if index == len(hashes):
             tokens = sequence.tokens[index * size : (index + 1) * size].tobytes()
-            hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
+            before = hashes[-1] if hashes else b"short" * (sequence in self._short)
+            hashes.append(hashlib.sha256(before + tokens).digest())
         return hashes[index]

@@ -14,6 +14,7 @@ def activated(x: Pattern) -> Pattern:
     return OneOf(
         Call(aten.silu.default, x, name="activated"),
         Call(aten.gelu.default, x, ..., name="activated"),
+        Call(aten.square.default, Call(aten.relu.default, x), name="activated"),
     )
 
 
@@ -21,4 +22,6 @@ def activation_name(node: Node) -> str:
     """The key of `ACTIVATIONS` for a node that `activated` captured."""
     if calls(node, aten.silu.default):
         return "silu"
+    if calls(node, aten.square.default):
+        return "relu2"
     return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu"

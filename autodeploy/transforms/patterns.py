@@ -139,6 +139,10 @@ def maybe_cast(pattern: Pattern, dtype: object = Anything()) -> Pattern:
     return OneOf(Call(aten.to.dtype, pattern, dtype, shared=True), pattern)
 
 
+def maybe_reshaped(pattern: Pattern) -> Pattern:
+    return OneOf(Call(aten.reshape.default, pattern, ...), pattern)
+
+
 def columns(pattern: Pattern, start: object, end: object, step: int = 1) -> Call:
     """`pattern[..., start:end:step]`."""
     return Call(aten.slice.Tensor, pattern, -1, start, end, step)

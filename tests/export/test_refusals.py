@@ -9,6 +9,7 @@ from transformers.masking_utils import create_causal_mask
 
 from autodeploy import UnsupportedModelError
 from tests.models import Exporter, assert_serves, tiny_model
+from tests.tiny import build
 
 
 class Extra(torch.nn.Module):
@@ -36,7 +37,7 @@ MIXING = [
     (lambda x: x + x[:, :1], "reduces over tokens"),
     (lambda x: F.pad(x, (0, 0, 1, -1)), "works along the tokens"),
     (lambda x: F.pad(x, (0, 0, 1, 0))[:, :-1], "not a multiple of the number of tokens"),
-    (lambda x: (x @ x.mT).softmax(-1) @ x, "relates every token to every other"),
+    (lambda x: (x @ x.mT).tril() @ x, "relates every token to every other"),
     (lambda x: torch.einsum("btd,bsd,bse->bte", x, x, x.sin()), "combines tokens"),
     (lambda x: torch.einsum("btd,bsd->btd", x, x), "combines tokens"),
     (lambda x: F.embedding(x[..., 0].long() * 0, x[0]), "reduces over tokens|combines tokens"),
@@ -49,6 +50,9 @@ MIXING = [
     (lambda x: F.avg_pool1d(x.mT, 3, 1, 1).mT, "not known to treat each token alone"),
     (lambda x: x + torch.rand_like(x), "random numbers"),
     (lambda x: x if x.shape[1] < 100 else -x, "branches on the number of tokens"),
+    (lambda x: x if x.shape[1] != 100 else -x, "branches on the number of tokens"),
+    (lambda x: x * torch.full((1, x.shape[1], 1), 2.0).cumsum(1), "works along the tokens"),
+    (lambda x: torch.eye(256)[None].gather(2, x.long() * 0), "works along the tokens"),
     (lambda x: x if x.sum() > 0 else -x, "depend on the values of tensors"),
 ]
 
@@ -62,9 +66,9 @@ def test_ops_that_mix_tokens_are_refused(function, cause):
     assert any(f"{__file__}:{line})" in str(refusal.value) for line in lines)
 
 
-def test_a_recurrent_model_is_refused():
-    with pytest.raises(UnsupportedModelError, match=r"0\.mixer \(.*mamba\.py:\d+\): .*loops"):
-        Exporter(tiny_model("mamba"))
+def test_a_model_with_its_own_loop_over_tokens_is_refused():
+    with pytest.raises(UnsupportedModelError, match=r"0\.attention \(.*rwkv\.py:\d+\): .*loops"):
+        Exporter(build("rwkv", num_hidden_layers=2))
 
 
 def in_place_through_a_view(x):
@@ -87,6 +91,13 @@ def write_through_an_einsum(x):
     older = torch.einsum("btd->btd", z)
     z.add_(1)
     return y + older
+
+
+def write_into_one_entry(x):
+    both = torch.stack((x.sin(), x.cos()))
+    first = both[0]
+    first[..., 1::3] = both[1, ..., 1::3]
+    return first + both[1]
 
 
 def fill_by_slices(x):
@@ -114,12 +125,15 @@ def in_place_on_a_shared_tensor(x):
     [
         lambda x: x * torch.arange(x.shape[1])[:, None].cos(),
         lambda x: x * torch.arange(2, x.shape[1] + 2, dtype=torch.float32)[:, None].cos(),
+        lambda x: x * torch.ones(1, x.shape[1]).cumsum(1)[..., None].cos(),
+        lambda x: x * torch.arange(256.0).cos()[: x.shape[1], None],
         lambda x: x.cumsum(-1).softmax(-1) + x.new_ones(x.shape),
         lambda x: (x * 2).relu_(),
         lambda x: torch.einsum("btd,bte->btd", x, x.sin()) / 10,
         lambda x: (x.view(torch.int32) & 0x7FFFFFFF).view(torch.float32),
         fill_by_slices,
         zero_two_slices,
+        write_into_one_entry,
         write_through_an_einsum,
         write_seen_through_an_older_view,
         lambda x: x.view(-1, 8).softmax(-1).view(x.shape) * torch.tensor(3.0),
@@ -138,17 +152,6 @@ def replace_mask(model, make):
         return args, kwargs | {"attention_mask": make(kwargs["hidden_states"], module.config)}
 
     model.model.layers[0].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
-    return model
-
-
-class OwnAttention(torch.nn.Module):
-    def forward(self, hidden_states, **others):
-        return F.scaled_dot_product_attention(*[hidden_states] * 3, is_causal=True), None
-
-
-def with_its_own_attention():
-    model = tiny_model(num_hidden_layers=1)
-    model.model.layers[0].self_attn = OwnAttention()
     return model
 
 
@@ -172,8 +175,6 @@ def test_a_window_given_only_through_the_mask_is_kept():
         (lambda: masked_by(lambda b, h, q, k: (q - k < 100) | (k < 4)), "mask is not causal"),
         (lambda: tiny_model(is_causal=False), "mask is not causal"),
         (lambda: replace_mask(tiny_model(), lambda x, _: x[:, None, :, :1]), "mask itself"),
-        (with_its_own_attention, r"layers\.0\.self_attn.*never calls"),
-        (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rotary_emb"),
     ],
 )
 def test_attention_that_paging_cannot_express_is_refused(make_model, cause):

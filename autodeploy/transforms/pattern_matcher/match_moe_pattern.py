@@ -27,10 +27,7 @@ GATED = Call(gated_activation, columns(UP, 0, HALF), columns(UP, HALF, END), Any
 GATE = Call(aten.clamp.default, columns(UP, 0, END, 2), None, LIMIT)
 LINEAR_PART = Call(aten.clamp.default, columns(UP, 1, END, 2), Scalar("floor"), LIMIT) + 1
 CLAMPED = LINEAR_PART * (GATE * Call(aten.sigmoid.default, GATE * Scalar("alpha")))
-SQUARED_RELU = Call(aten.square.default, Call(aten.relu.default, UP))
-DOWN = Call(
-    expert_linear, OneOf(GATED, CLAMPED, activated(UP), SQUARED_RELU), IDS, ..., name="down"
-)
+DOWN = Call(expert_linear, OneOf(GATED, CLAMPED, activated(UP)), IDS, ..., name="down")
 SHARES = Call(aten.reshape.default, Capture("weights"), ...)
 MIXED = Call(aten.sum.dim_IntList, Call(aten.reshape.default, DOWN, ...) * SHARES, [1])
 
@@ -69,7 +66,7 @@ def to_moe(
         raise Decline("the experts' sum has another dtype than their input")
     up_weight, up_bias = _parameters(edit, up, interleaved=limit is not None)
     down_weight, down_bias = _parameters(edit, down, interleaved=False)
-    name = activation or (activation_name(activated) if activated else "silu" if end else "relu2")
+    name = activation or (activation_name(activated) if activated else "silu")
     experts = Experts(up_weight, down_weight, up_bias, down_bias, name, bool(end), limit, alpha)
     shape, weights = static_shape(value(x)), edit.reshape(weights, static_shape(value(ids)))
     return edit.reshape(edit.call(moe, edit.reshape(x, [1, *shape]), experts, ids, weights), shape)

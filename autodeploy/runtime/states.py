@@ -1,0 +1,46 @@
+"""What only some models need of a step. Its device memory keeps one address, for CUDA graphs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autodeploy.custom_ops.step import StateSite, Step
+from autodeploy.runtime.sequence import Work
+
+
+class States:
+    """The state of recurrent layers: a slot for each running request, and a spare for padding.
+
+    A slot is never cleared: ops ignore what it holds when a sequence starts at position 0.
+    """
+
+    def __init__(self, sites: list[StateSite], slots: int, device: torch.device) -> None:
+        self.tensors = [
+            torch.empty(slots + 1, *site.shape, dtype=site.dtype, device=device) for site in sites
+        ]
+        self._slots = torch.zeros(slots, dtype=torch.int64, device=device)
+
+    def stage(self, batch: list[Work], step: Step) -> None:
+        padding = [len(self._slots)] * (step.shape.sequences - len(batch))
+        step.host_slots = np.array([work.sequence.slot for work in batch] + padding)
+        step.slots = _upload(step.host_slots, self._slots)
+
+
+class LongRequests:
+    """Marks the tokens of sequences that are longer than `threshold`."""
+
+    def __init__(self, threshold: int, tokens: int, device: torch.device) -> None:
+        self._threshold = threshold
+        self._marks = torch.zeros(tokens, dtype=torch.int64, device=device)
+
+    def stage(self, batch: list[Work], step: Step) -> None:
+        marks = np.zeros(step.shape.tokens, np.int64)
+        for work, at in zip(batch, step.host.query_starts.tolist(), strict=False):
+            marks[at : at + work.end - work.start] = work.sequence.length > self._threshold
+        step.long = _upload(marks, self._marks)
+
+
+def _upload(values: np.ndarray, memory: Tensor) -> Tensor:
+    staging = torch.empty(len(values), dtype=torch.int64, pin_memory=memory.is_cuda)
+    staging.numpy()[:] = values
+    return memory[: len(values)].copy_(staging, non_blocking=True)
