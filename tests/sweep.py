@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from autodeploy import UnsupportedModelError, auto_deploy
-from autodeploy.export.recurrent_sites import plain_torch_functions
+from autodeploy.export.stand_ins import plain_torch_functions
 from autodeploy.graph.nodes import arguments, is_view, op_name, origin, value
 from tests.models import SMALL, assert_serves
 from tests.tiny import TYPES, build
@@ -85,7 +85,7 @@ def left_to_torch(llm):
         if name == "mean" and sources & {"pow", "square", "mul"}:
             centred = node.all_input_nodes[0].all_input_nodes[0]
             left |= set() if op_name(centred) == "sub" else {"RMSNorm"}
-        elif name in ("rope", "view_as_complex") or (name in ("cat", "stack") and "neg" in sources):
+        elif name == "view_as_complex" or (name in ("cat", "stack") and "neg" in sources):
             left.add("RoPE")
         elif name == "expert_linear" or (name == "mul" and is_gate(node)):
             left.add("gated MLP")

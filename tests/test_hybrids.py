@@ -9,7 +9,7 @@ import torch
 from autodeploy import ConfigError, UnsupportedModelError
 from autodeploy.custom_ops.registry import Support
 from autodeploy.custom_ops.step import StepShape
-from autodeploy.export.recurrent_sites import plain_torch_functions
+from autodeploy.export.stand_ins import plain_torch_functions
 from autodeploy.graph.nodes import is_view, op_name
 from tests.models import Exporter, assert_matches, assert_serves, greedy, random_prompts
 from tests.tiny import build, exported_type

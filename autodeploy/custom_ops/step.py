@@ -1,5 +1,6 @@
 """What the stateful ops know about one step: which tokens belong together, and their pages."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -42,7 +43,8 @@ class Step:
     device: Paging[Tensor]  # at the same addresses for every step of one shape
     plan: Any = None  # written by the attention backend's planner, read only by its ops
     side_stream: Any = None  # on a GPU, the deployed model's second CUDA stream
-    # In a model with recurrent layers, each sequence's state slot. Padding has a spare one.
+    # In a model with states: the page size, and each sequence's slot. Padding has a spare one.
+    tokens_per_block: int = 0
     host_slots: np.ndarray | None = None
     slots: Tensor | None = None
     long: Tensor | None = None  # in a model with LongRoPE, what `is_long` gives
@@ -56,10 +58,15 @@ class Step:
 
 
 class StateSite(NamedTuple):
-    """What one recurrent op keeps for each request."""
+    """What an op keeps for each request, or for each cached token."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    per_token: bool = False  # then it has a row for each of `Paging.cache_slots`
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def carried(

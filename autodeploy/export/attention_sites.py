@@ -2,8 +2,9 @@
 
 from torch.fx import GraphModule, Node
 
-from autodeploy.custom_ops import AttentionOptions, attention
+from autodeploy.custom_ops import AttentionOptions, attention, sparse_attention
 from autodeploy.export.hooks import attention_site, mask_marker
+from autodeploy.export.indexers import canonical_indices
 from autodeploy.export.masks import Probe
 from autodeploy.export.refusal import refuse
 from autodeploy.graph.editor import Editor
@@ -15,6 +16,7 @@ KEEPS_MASK = {"alias", "slice", "to", "_to_copy", "clone", "contiguous", "expand
 def canonicalize_attention(module: GraphModule, max_seq_len: int) -> None:
     edit = Editor(module)
     masks: dict[Node, tuple[int | None, int | None]] = {}
+    chosen: dict[Node, Node | None] = {}  # layers may share an indexer
     for site in module.graph.find_nodes(op="call_function", target=attention_site):
         args = arguments(site)
         if cause := args["objection"] or shape_objection(args["q"], args["k"], args["v"]):
@@ -29,7 +31,17 @@ def canonicalize_attention(module: GraphModule, max_seq_len: int) -> None:
             window, chunk = masks[marker]
         options = AttentionOptions(args["scale"], window, chunk, args["softcap"])
         q, k, v, sinks = (args[name] for name in ("q", "k", "v", "sinks"))
-        edit.at(site).replace(site, edit.call(attention, q, k, v, options, sinks))
+        if (indices := args["indices"]) and indices not in chosen:
+            chosen[indices] = canonical_indices(edit.at(site), indices, max_seq_len)
+        if chosen.get(indices) is None:
+            out = edit.at(site).call(attention, q, k, v, options, sinks)
+        elif options == AttentionOptions(options.scale):
+            out = edit.at(site).call(
+                sparse_attention, q, k, v, chosen[indices], options.scale, sinks
+            )
+        else:
+            raise refuse(site, "sparse attention has a window, chunks or a softcap")
+        edit.replace(site, out)
 
 
 def shape_objection(*qkv: Node) -> str | None:

@@ -7,6 +7,8 @@ from torch.fx import GraphModule
 from autodeploy.custom_ops import expert_linear, is_long, select_rows
 from autodeploy.export.attention_sites import canonicalize_attention
 from autodeploy.export.eager_attention import canonicalize_eager_attention
+from autodeploy.export.expert_loops import replace_expert_loops
+from autodeploy.export.expert_major import unfold_expert_major
 from autodeploy.export.hooks import expert_site, is_long_site
 from autodeploy.export.length_rope import tabulate_length_rope
 from autodeploy.export.normalize import normalize
@@ -22,6 +24,7 @@ from autodeploy.graph.tidy import tidy
 
 def canonical_graph(model: nn.Module, max_seq_len: int) -> GraphModule:
     tabulate_length_rope(model, max_seq_len)
+    replace_expert_loops(model)
     module = lift(trace(model, max_seq_len))
     use_position_ids(module)
     canonicalize_attention(module, max_seq_len)
@@ -31,6 +34,7 @@ def canonical_graph(model: nn.Module, max_seq_len: int) -> GraphModule:
     for hook, op in ((expert_site, expert_linear), (is_long_site, is_long)):
         for site in module.graph.find_nodes(op="call_function", target=hook):
             edit.at(site).replace(site, edit.call(op, *site.args))
+    unfold_expert_major(module)
     tidy(module)
     check_packing(module)
     output, logit_rows = module.graph.output_node(), module.graph.find_nodes(op="placeholder")[2]

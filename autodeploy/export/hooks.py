@@ -19,8 +19,8 @@ BOOKKEEPING = {"dropout", "use_cache", "position_ids", "cache_position", "logits
 
 _LIBRARY = torch.library.Library("autodeploy", "DEF")
 _LIBRARY.define(
-    "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, float scale, "
-    "float? softcap, str? objection) -> Tensor"
+    "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? indices, "
+    "float scale, float? softcap, str? objection) -> Tensor"
 )
 _LIBRARY.define(
     "expert_site(Tensor x, Tensor ids, Tensor weight, Tensor? bias, bool transposed) -> Tensor"
@@ -37,6 +37,10 @@ _LIBRARY.define(
 )
 _LIBRARY.impl("conv_site", lambda x, *_: x.new_empty(x.shape), "Meta")
 _LIBRARY.impl("recurrence_site", lambda q, k, v, *_: v.new_empty(v.shape), "Meta")
+_LIBRARY.define("causal_topk_site(Tensor scores, int top_k) -> Tensor")
+_LIBRARY.impl(
+    "causal_topk_site", lambda x, k: x.new_empty(*x.shape[:2], k, dtype=torch.int32), "Meta"
+)
 _LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
 _LIBRARY.define(
     "mask_marker(Tensor allowed, Tensor keys, int? local_size, ScalarType dtype) -> Tensor"
@@ -54,6 +58,7 @@ expert_site = torch.ops.autodeploy.expert_site.default
 conv_site = torch.ops.autodeploy.conv_site.default
 recurrence_site = torch.ops.autodeploy.recurrence_site.default
 is_long_site = torch.ops.autodeploy.is_long_site.default
+causal_topk_site = torch.ops.autodeploy.causal_topk_site.default
 probe_rows = torch.ops.autodeploy.probe_rows.default
 mask_marker = torch.ops.autodeploy.mask_marker.default
 
@@ -75,6 +80,7 @@ def _attention(
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     objection = None
@@ -87,7 +93,7 @@ def _attention(
         objection = "attention has a window but no mask, so transformers' own kernels disagree"
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attention_site(q, k, v, attention_mask, s_aux, scale, softcap, objection), None
+    return attention_site(q, k, v, attention_mask, s_aux, indices, scale, softcap, objection), None
 
 
 def _mask(
@@ -123,7 +129,11 @@ def _experts(
     outputs = product("down_proj", hidden)
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, ids.flatten())
-    return (outputs.view(*ids.shape, outputs.shape[-1]) * weights[..., None]).sum(1).to(x.dtype)
+    return mix_experts(outputs, weights).to(x.dtype)
+
+
+def mix_experts(outputs: Tensor, weights: Tensor) -> Tensor:
+    return (outputs.view(*weights.shape, outputs.shape[-1]) * weights[..., None]).sum(1)
 
 
 ExpertsInterface.register(IMPLEMENTATION, _experts)

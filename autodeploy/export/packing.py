@@ -13,7 +13,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from autodeploy.custom_ops import attention, causal_conv, expert_linear, is_long, recurrence
+from autodeploy.custom_ops import (
+    attention,
+    causal_conv,
+    expert_linear,
+    is_long,
+    recurrence,
+    sparse_attention,
+    sparse_indices,
+)
 from autodeploy.export.refusal import refuse
 from autodeploy.graph.nodes import (
     fake_arguments,
@@ -24,7 +32,8 @@ from autodeploy.graph.nodes import (
     value,
 )
 
-SEQUENCE_OPS = (attention, causal_conv, recurrence)  # they are told where each request starts
+# These are told where each request starts.
+SEQUENCE_OPS = (attention, causal_conv, recurrence, sparse_attention, sparse_indices)
 
 RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
 RESHAPES |= {"view_as", "reshape_as"}

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from autodeploy.export.packing import CASTS
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import (
+    arguments,
     calls,
     fake_arguments,
     is_symbolic,
@@ -55,6 +56,8 @@ def _respell(edit: Editor, node: Node, positions: Node) -> Node | None:
     ):
         whole = split.all_input_nodes[0]
         return whole if str(value(whole).shape) == str(result.shape) else None
+    if name == "cat" and len(arguments(node)["tensors"]) == 1:
+        return node.all_input_nodes[0]
     if name not in ("arange", "cumsum", "slice"):
         return None
     args = fake_arguments(node)

@@ -1,20 +1,10 @@
-"""Stand-ins for the functions through which transformers' models convolve and scan along tokens.
+"""Stand-ins for the functions with which transformers' models convolve and scan along tokens."""
 
-Transformers has no interface to register these with. Each model's file holds its own copy under a
-fixed name, for kernel packages to replace. The stand-ins take the same arguments.
-"""
-
-import functools
-import inspect
 import math
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule
 from transformers.activations import ACT2FN
 
@@ -23,8 +13,6 @@ from autodeploy.export.hooks import conv_site, recurrence_site, unknown_argument
 from autodeploy.export.refusal import refuse
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import static_shape, value
-
-Function: TypeAlias = Callable[..., Any]
 
 # Arguments that choose among ways to compute the same result.
 TUNING = {"chunk_size", "use_mambapy", "use_associative_scan"}
@@ -81,43 +69,13 @@ def _delta_rule(
     return recurrence_site(query, key, value, dt, *decay, None, beta, use_qk_l2norm_in_kernel), None
 
 
-STAND_INS: dict[str, Function] = {
+STAND_INS: dict[str, Any] = {
     "causal_conv1d_fn": _conv,
     "mamba_selective_scan": _mamba,
     "mamba2_chunk_scan": _mamba2,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
 }
-
-_REPLACING = threading.RLock()
-
-
-@contextmanager
-def _replaced(model: nn.Module, choose: Callable[[str, Function], Function]) -> Iterator[None]:
-    """Other threads keep the usual functions. So does remote code, whose own may differ."""
-    thread = threading.get_ident()
-
-    def dispatch(usual: Function, chosen: Function, *args: Any, **kwargs: Any) -> Any:
-        return (chosen if threading.get_ident() == thread else usual)(*args, **kwargs)
-
-    classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
-    files = {c.__module__ for c in classes if c.__module__.startswith("transformers.models.")}
-    with _REPLACING, ExitStack() as undo:
-        for file in map(sys.modules.__getitem__, files):
-            for name in STAND_INS.keys() & vars(file).keys():
-                usual = getattr(file, name)
-                undo.callback(setattr, file, name, usual)
-                setattr(file, name, functools.partial(dispatch, usual, choose(name, usual)))
-        yield
-
-
-def recurrent_stand_ins(model: nn.Module) -> AbstractContextManager[None]:
-    return _replaced(model, lambda name, usual: STAND_INS[name])
-
-
-def plain_torch_functions(model: nn.Module) -> AbstractContextManager[None]:
-    """Meanwhile `model` ignores installed kernel packages, which may not run on its device."""
-    return _replaced(model, lambda name, usual: inspect.unwrap(getattr(usual, "forward", usual)))
 
 
 def canonicalize_recurrences(module: GraphModule) -> None:

@@ -11,8 +11,8 @@ from autodeploy.checkpoint.recipes import Constant, Recipe, Stored
 from autodeploy.errors import UnsupportedModelError
 from autodeploy.export.length_guards import LengthGuards
 from autodeploy.export.mutations import make_functional
-from autodeploy.export.recurrent_sites import recurrent_stand_ins
 from autodeploy.export.refusal import refuse, refuse_failure
+from autodeploy.export.stand_ins import stand_ins
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import value
 from autodeploy.graph.tidy import tidy
@@ -46,7 +46,7 @@ def trace(model: nn.Module, max_seq_len: int) -> ExportedProgram:
     example = ids, ids.clone(), torch.zeros(3, dtype=torch.long)
     shapes = {1: tokens}, {1: tokens}, {0: Dim("rows")}
     guards = LengthGuards(model, max_tokens)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), recurrent_stand_ins(model):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), stand_ins(model):
         try:
             wrapper = Logits(model, guards)
             program = torch.export.export(wrapper, example, dynamic_shapes=shapes, strict=False)

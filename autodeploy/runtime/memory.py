@@ -79,7 +79,8 @@ def plan_memory(
     needed = one_sequence if config.max_seq_len else 1  # an unset limit yields to the memory
 
     states = module.meta.get("state_sites", ())
-    slot, slots = sum(math.prod(site.shape) * site.dtype.itemsize for site in states), 0
+    page += size * sum(site.nbytes for site in states if site.per_token)
+    slot, slots = sum(site.nbytes for site in states if not site.per_token), 0
     if slot:  # states leave half of the memory to pages, and so may lower the batch size
         share = min(free // 2, free - (needed + 1) * page) if page else free
         share = min(share, CPU_CACHE_BYTES) if device.type == "cpu" else share

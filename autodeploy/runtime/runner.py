@@ -76,9 +76,10 @@ class Runner:
         self._extras: list[States | LongRequests] = []
         self._memories = [self.caches]  # the graph's last inputs
         if state_sites := module.meta.get("state_sites"):
-            if config.kv_cache_config.enable_block_reuse:
+            recurrent = not all(site.per_token for site in state_sites)
+            if recurrent and config.kv_cache_config.enable_block_reuse:
                 raise ValueError("recurrent layers need the settings that `MemoryPlan.fit` gives")
-            states = States(state_sites, config.max_batch_size, device)
+            states = States(state_sites, config.max_batch_size, device, pages, size)
             self.states = states.tensors
             self._extras.append(states)
             self._memories.append(self.states)

@@ -9,20 +9,31 @@ from autodeploy.runtime.sequence import Work
 
 
 class States:
-    """The state of recurrent layers: a slot for each running request, and a spare for padding.
+    """A slot for each running request or a row for each token of a page, and spares for padding.
 
     A slot is never cleared: ops ignore what it holds when a sequence starts at position 0.
     """
 
-    def __init__(self, sites: list[StateSite], slots: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        sites: list[StateSite],
+        slots: int,
+        device: torch.device,
+        pages: int = 0,
+        tokens_per_block: int = 0,
+    ) -> None:
+        rows = ((pages + 1) * tokens_per_block if site.per_token else slots + 1 for site in sites)
         self.tensors = [
-            torch.empty(slots + 1, *site.shape, dtype=site.dtype, device=device) for site in sites
+            torch.empty(count, *site.shape, dtype=site.dtype, device=device)
+            for count, site in zip(rows, sites, strict=True)
         ]
+        self._tokens_per_block = tokens_per_block
         self._slots = torch.zeros(slots, dtype=torch.int64, device=device)
 
     def stage(self, batch: list[Work], step: Step) -> None:
         padding = [len(self._slots)] * (step.shape.sequences - len(batch))
         step.host_slots = np.array([work.sequence.slot for work in batch] + padding)
+        step.tokens_per_block = self._tokens_per_block
         step.slots = _upload(step.host_slots, self._slots)
 
 

@@ -1,4 +1,4 @@
-"""The graph's inputs `step`, `caches` and, if it has recurrent layers, `states`.
+"""The graph's inputs `step`, `caches` and, if it has recurrent or sparse layers, `states`.
 
 `meta["attention_sites"]` describes the caches, and `meta["state_sites"]` the states.
 """
@@ -44,7 +44,10 @@ def add_states(job: Job, op: Any, describe: Callable[[Arguments], StateSite]) ->
     for node in job.calls_of(op):
         with job.site(node) as edit:
             site = describe(fake_arguments(node))
-            state, step = _append(job, "states", *site), stateful_input(job, "step")
+            state, step = (
+                _append(job, "states", site.shape, site.dtype),
+                stateful_input(job, "step"),
+            )
             job.module.meta.setdefault("state_sites", []).append(site)
             edit.replace(node, edit.amend(node, state=state, step=step))
 

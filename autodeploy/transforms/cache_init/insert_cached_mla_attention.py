@@ -44,6 +44,14 @@ def _nearest_products(node: Node) -> set[Node]:
     return set().union(*map(_nearest_products, node.all_input_nodes))
 
 
+def check_latent(q: Node, latent: Node, key: Node, expansion: Node, end: int) -> None:
+    heads, (outputs, rank) = value(q).shape[2], value(expansion).shape
+    if outputs != heads * end or static_shape(value(key))[:3] != [1, -1, 1]:
+        raise Decline("the latent and the rotary key are not shared by all heads")
+    if static_shape(value(latent)) != [1, -1, rank]:
+        raise Decline("the latent is not one row for each token")
+
+
 def to_mla(
     job: Job,
     edit: Editor,
@@ -55,14 +63,10 @@ def to_mla(
     options: AttentionOptions,
     sinks: Node | None,
 ) -> Node:
-    heads, (outputs, rank) = value(q).shape[2], value(expansion).shape
     if options != AttentionOptions(options.scale) or sinks is not None:
         raise Decline("latent attention has no window, chunks, softcap or sinks")
-    if outputs != heads * end or static_shape(value(key))[:3] != [1, -1, 1]:
-        raise Decline("the latent and the rotary key are not shared by all heads")
-    if static_shape(value(latent)) != [1, -1, rank]:
-        raise Decline("the latent is not one row for each token")
-    dtype = value(q).dtype
+    check_latent(q, latent, key, expansion, end)
+    heads, rank, dtype = value(q).shape[2], value(expansion).shape[1], value(q).dtype
     site = LatentSite(heads, rank, value(key).shape[-1], dtype, dtype, options)
     cache, step = add_cache(job, site)
     return edit.call(paged_mla_attention, q, latent, key, expansion, cache, step, options.scale)

@@ -1,10 +1,10 @@
 import torch
 from torch.fx import Node
 
-from autodeploy.checkpoint.computed import Computed
 from autodeploy.graph.nodes import is_view, recipe, token_axis, value
-from autodeploy.graph.tidy import ancestors, extract
+from autodeploy.graph.tidy import ancestors
 from autodeploy.transforms import Job, Stage, register_pass
+from autodeploy.transforms.weights import computed_recipe
 
 MAX_VALUES = 4 << 20  # a larger weight may be tied, and would then be held twice
 
@@ -22,17 +22,10 @@ def precompute_weights(job: Job) -> None:
             known[node] = None
 
     for node in [node for node in known if any(user not in known for user in node.users)]:
-        nodes = ancestors(node)
-        if all(map(is_view, nodes)):
-            continue
-        weights, result = [n for n in nodes if recipe(n)], value(node)
-        sources = tuple(weight.meta["recipe"] for weight in weights)
-        name, program = sources[0].name if sources else node.name, extract(nodes, weights, node)
-        weight = job.edit.weight(
-            Computed(name, tuple(result.shape), result.dtype, program, sources)
-        )
-        node.replace_all_uses_with(weight, delete_user_cb=lambda user: user not in known)
-        job.report.matches += 1
+        if not all(map(is_view, ancestors(node))) and (folded := computed_recipe(node)):
+            weight = job.edit.weight(folded)
+            node.replace_all_uses_with(weight, delete_user_cb=lambda user: user not in known)
+            job.report.matches += 1
 
 
 def _is_small(node: Node) -> bool:

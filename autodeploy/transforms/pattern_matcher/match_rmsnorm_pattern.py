@@ -18,7 +18,8 @@ from autodeploy.transforms.patterns import (
 aten = torch.ops.aten
 
 X = maybe_cast(Capture("x"), torch.float32)
-VARIANCE = Call(aten.mean.dim, OneOf(X**2, X * X), [-1], True, name="variance") + Scalar("eps")
+SQUARES = OneOf(X**2, X * X, Call(aten.square.default, X))
+VARIANCE = Call(aten.mean.dim, SQUARES, [-1], True, name="variance") + Scalar("eps")
 NORMALISED = Call(aten.mul.Tensor, X, OneOf(Call(aten.rsqrt.default, VARIANCE), VARIANCE**-0.5))
 WEIGHT = maybe_cast(Weight("weight"), torch.float32)
 SHIFTED = Call(aten.add.Tensor, WEIGHT, Scalar("offset"), name="shifted", shared=True)
