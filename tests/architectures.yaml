@@ -1,4 +1,5 @@
 # Tiny configurations for tests/sweep.py: each model type's arguments to `AutoConfig.for_model`.
+# Sparse indexers have many heads: with few, scores tie at zero and transformers differs from itself.
 
 parts:
   - &tokens {vocab_size: 256, pad_token_id: 0, bos_token_id: 1, eos_token_id: 2}
@@ -227,14 +228,14 @@ types:
     head_dim: 16, max_position_embeddings: 512, shared_expert_intermediate_size: 32, hc_lowrank: 8,
     layer_types: [linear_attention, qwen_sparse_attention, linear_attention, qwen_sparse_attention],
     ple_layer_ids: [1], ple_embed_dim: 32, heads_per_ngram: 2, ngram_vocab_size_base: 500,
-    split_ngram_parts: 4, indexer_head_dim: 16, indexer_n_heads: 2, indexer_kv_heads: 1,
+    split_ngram_parts: 4, indexer_head_dim: 16, indexer_n_heads: 32, indexer_kv_heads: 1,
     indexer_budget: 16, indexer_compress_ratio: 4, model_type: qwen4_exp_text}}
   qwen4_exp_text: {<<: [*tokens, *experts, *delta, *mrope], hidden_size: 64, num_hidden_layers: 4,
     num_attention_heads: 4, num_key_value_heads: 2, head_dim: 16, max_position_embeddings: 512,
     shared_expert_intermediate_size: 32, hc_lowrank: 8, layer_types: [linear_attention,
     qwen_sparse_attention, linear_attention, qwen_sparse_attention], ple_layer_ids: [1],
     ple_embed_dim: 32, heads_per_ngram: 2, ngram_vocab_size_base: 500, split_ngram_parts: 4,
-    indexer_head_dim: 16, indexer_n_heads: 2, indexer_kv_heads: 1, indexer_budget: 16,
+    indexer_head_dim: 16, indexer_n_heads: 32, indexer_kv_heads: 1, indexer_budget: 16,
     indexer_compress_ratio: 4}
   recurrent_gemma: {<<: *tokens, hidden_size: 64, lru_width: 64, intermediate_size: 128,
     num_hidden_layers: 4, num_attention_heads: 4, num_key_value_heads: 2, attention_window_size: 16}

@@ -21,7 +21,7 @@ import transformers
 
 from autodeploy import UnsupportedModelError, auto_deploy
 from autodeploy.export.stand_ins import plain_torch_functions
-from autodeploy.graph.nodes import arguments, is_view, op_name, origin, value
+from autodeploy.graph.nodes import arguments, behind, is_view, op_name, origin, value
 from tests.models import SMALL, assert_serves
 from tests.tiny import TYPES, build
 
@@ -48,11 +48,14 @@ class Outcome(NamedTuple):
     left: str = ""
 
 
-def judge(model_type, device):
+def start_worker():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+
+
+def judge(model_type, device):
     with tempfile.TemporaryDirectory() as folder:
         try:
             (model := build(model_type)).save_pretrained(folder)
@@ -83,13 +86,17 @@ def left_to_torch(llm):
             continue
         name, sources = op_name(node), {op_name(source) for source in node.all_input_nodes}
         if name == "mean" and sources & {"pow", "square", "mul"}:
-            centred = node.all_input_nodes[0].all_input_nodes[0]
-            left |= set() if op_name(centred) == "sub" else {"RMSNorm"}
+            factors = [op_name(factor) for factor in node.all_input_nodes[0].all_input_nodes]
+            left |= {"RMSNorm"} if len(factors) == 1 and factors != ["sub"] else set()
         elif name == "view_as_complex" or (name in ("cat", "stack") and "neg" in sources):
             left.add("RoPE")
-        elif name == "expert_linear" or (name == "mul" and is_gate(node)):
+        elif (name == "mul" and is_gate(node)) or (name == "gated_activation" and is_expert(node)):
             left.add("gated MLP")
     return ", ".join(sorted(left))
+
+
+def is_expert(node):
+    return op_name(behind(node.args[0], {"clamp", "slice"})) == "expert_linear"
 
 
 def is_gate(node):
@@ -134,7 +141,7 @@ def main():
         parser.error("--write needs every type")
 
     outcomes = []
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+    with multiprocessing.get_context("spawn").Pool(options.jobs, start_worker) as pool:
         run = functools.partial(judge, device=options.device)
         for outcome in pool.imap(run, options.types or TYPES):
             left = f" (left to torch: {outcome.left})" if outcome.left else ""

@@ -1,13 +1,20 @@
 """Whole models against transformers, in float32 on the CPU."""
 
+import copy
+
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
+from autodeploy import auto_deploy
 from autodeploy.config import Layers
 from autodeploy.custom_ops.registry import Support
 from autodeploy.transforms.registry import available_passes
+from tests import sweep
 from tests.models import (
     LATENT_FAMILIES,
+    SIZES,
+    SMALL,
     STREAMS,
     Exporter,
     assert_matches,
@@ -15,8 +22,10 @@ from tests.models import (
     exported,
     greedy,
     random_prompts,
+    sensitive,
     tiny_model,
 )
+from tests.tiny import TYPES, exported_type
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3"]
 OPTIONAL = [name for name in Layers().merged["transforms"] if not available_passes()[name].required]
@@ -26,10 +35,12 @@ OPTIONAL = [name for name in Layers().merged["transforms"] if not available_pass
 def test_alone_and_in_a_mixed_batch_with_each_optional_pass_off(model_type, subtests):
     exporter = exported(model_type)
     variants = [{}, {"select_kernels": {"references": True}}]
-    variants += [{name: {"enabled": False}} for name in OPTIONAL]
+    with exporter.deploy() as llm:  # switching off a pass that matches nothing changes nothing
+        fired = [name for name in OPTIONAL if llm.report[name].matches]
+    variants += [{name: {"enabled": False}} for name in fired]
     variants += [{name: {"enabled": False} for name in OPTIONAL}]
     if model_type in LATENT_FAMILIES:
-        variants += [STREAMS | {name: {"enabled": False}} for name in OPTIONAL]
+        variants += [STREAMS | {name: {"enabled": False}} for name in fired]
     for transforms in variants:
         with subtests.test(str(transforms)), exporter.deploy(transforms=transforms) as llm:
             assert_serves(llm, exporter.model)
@@ -95,3 +106,34 @@ def test_the_gpu_graph_runs_in_the_interpreter(interpreter, monkeypatch, model_t
         for prompts in (random_prompts(19, 3), random_prompts(1)):
             for result in llm.generate(prompts, greedy(2, logprobs=5)):
                 assert_matches(exporter.model, result)
+
+
+def test_layers_that_share_keys_and_values_share_a_cache():
+    exporter = exported_type("gemma4_unified_text")
+    with exporter.deploy() as llm:
+        assert [site.head_dim for site in llm.graph.meta["attention_sites"]] == [16, 32]
+        assert llm.report["insert_cached_attention"].matches == 4
+        assert_serves(llm, exporter.model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "arguments"),
+    [
+        ("qwen3_5", TYPES["qwen3_5"]),  # which transformers also builds without its vision tower
+        ("mistral3", {"text_config": SIZES, "vision_config": SIZES | {"num_hidden_layers": 1}}),
+    ],
+)
+def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, model_type, arguments):
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(arguments))
+    model = sensitive(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    model.save_pretrained(tmp_path)
+    with auto_deploy(tmp_path, SMALL, device="cpu") as llm:
+        assert not any("vis" in name for name, _ in llm.graph.named_buffers())
+        assert_serves(llm, model, lengths=(1, 20))
+
+
+def test_the_sweep_tells_served_refused_and_wrong_apart(monkeypatch):
+    assert sweep.judge("hrm_text", "cpu").status == "served"  # its stored weights are split
+    assert sweep.judge("cpmant", "cpu").status == "refused"
+    monkeypatch.setattr("autodeploy.export.masks.Probe.classify", lambda *arguments: (None, None))
+    assert sweep.judge("mistral", "cpu").status == "WRONG"

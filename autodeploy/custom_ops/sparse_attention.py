@@ -22,24 +22,28 @@ def indexer_state(args: Arguments) -> StateSite:
     return StateSite(tuple(args["k"].shape[2:]), args["k"].dtype, per_token=True)
 
 
-@custom_op(
-    fake=lambda args: args["k"].new_empty(*args["k"].shape[:2], args["top_k"], dtype=torch.int64),
-    syncs=True,
-    scratch=_scratch,
-)
+def _fake_indices(args: Arguments) -> Tensor:
+    k, width = args["k"], (args["top_k"] + 1) * args["group"] - 1
+    return k.new_empty(*k.shape[:2], width, dtype=torch.int64)
+
+
+@custom_op(fake=_fake_indices, syncs=True, scratch=_scratch)
 def sparse_indices(
     q: Tensor,
     k: Tensor,
-    weights: Tensor,
+    weights: Tensor | None,
     top_k: int,
+    group: int,
     state: Tensor | None = None,
     step: Step | None = None,
 ) -> Tensor:
-    """For each token, the `top_k` up to itself with the largest sum of `weights * relu(q . k)`.
+    """For each token, the `top_k` finished groups with the largest sum of `weights * relu(q . k)`.
 
+    A group's key is its last token's. The tokens of the unfinished group are always taken.
     `q` is [1, tokens, heads, width], `k` is [1, tokens, width] and `weights` [1, tokens, heads].
     """
-    out = torch.full((k.shape[1], top_k), NO_TOKEN, device=k.device)
+    out = _fake_indices({"k": k, "top_k": top_k, "group": group})[0].fill_(NO_TOKEN)
+    members = torch.arange(group, device=k.device)
     if state is None or step is None:
         state, sequences = k[0], [(slice(0, len(out)), torch.arange(len(out), device=k.device))]
     else:
@@ -50,14 +54,22 @@ def sparse_indices(
             for tokens, pages, length in step.sequences()
         ]
     for tokens, rows in sequences:
-        keys, positions = state[rows].float(), torch.arange(len(rows), device=k.device)
+        keys = state[rows[group - 1 :: group]].float()
+        positions = torch.arange(len(rows), device=k.device)
         block = max(1, BLOCK_VALUES // (len(rows) * q.shape[2]))
         for start in range(tokens.start, tokens.stop, block):
             part = slice(start, min(start + block, tokens.stop))
-            scores = (weights[0, part, None].float() @ (q[0, part].float() @ keys.T).relu())[:, 0]
+            scores = (q[0, part].float() @ keys.T).relu()
+            scores = (scores if weights is None else scores * weights[0, part, :, None]).sum(1)
             own = positions[len(rows) - tokens.stop + start :][: len(scores), None]
-            best = scores.masked_fill(positions > own, -torch.inf).topk(min(top_k, len(rows)))[1]
-            out[part, : best.shape[1]] = rows[best].masked_fill(best > own, NO_TOKEN)
+            finished = (own + 1) // group
+            scores = scores.masked_fill(positions[: len(keys)] >= finished, -torch.inf)
+            best = scores.topk(min(top_k, len(keys)))[1]
+            best = best.masked_fill(best >= finished, len(rows))  # which is beyond every query
+            chosen = (best[..., None] * group + members).flatten(1)
+            chosen = torch.cat((chosen, finished * group + members[:-1]), 1)
+            found = rows[chosen.clamp(max=len(rows) - 1)]
+            out[part, : chosen.shape[1]] = found.masked_fill(chosen > own, NO_TOKEN)
     return out[None]
 
 

@@ -11,11 +11,13 @@ from autodeploy.export.expert_loops import replace_expert_loops
 from autodeploy.export.expert_major import unfold_expert_major
 from autodeploy.export.hooks import expert_site, is_long_site
 from autodeploy.export.length_rope import tabulate_length_rope
+from autodeploy.export.ngrams import canonicalize_ngrams
 from autodeploy.export.normalize import normalize
 from autodeploy.export.packing import CASTS, SEQUENCE_OPS, check_packing
 from autodeploy.export.positions import use_position_ids
 from autodeploy.export.recurrent_sites import canonicalize_recurrences
 from autodeploy.export.refusal import refuse
+from autodeploy.export.sorted_experts import unsort_experts
 from autodeploy.export.trace import lift, trace
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import op_name, static_shape, value
@@ -35,6 +37,8 @@ def canonical_graph(model: nn.Module, max_seq_len: int) -> GraphModule:
         for site in module.graph.find_nodes(op="call_function", target=hook):
             edit.at(site).replace(site, edit.call(op, *site.args))
     unfold_expert_major(module)
+    unsort_experts(module)
+    canonicalize_ngrams(module)
     tidy(module)
     check_packing(module)
     output, logit_rows = module.graph.output_node(), module.graph.find_nodes(op="placeholder")[2]

@@ -1,7 +1,8 @@
 """Recognising attention that a model spells out, as SDPA or as two products and a softmax.
 
 What lies between the first product and the softmax varies too much for patterns. It may hold only
-ops that are linear in the scores, so it is run on constant scores, which gives its scale and mask.
+ops that are linear in the scores, so it is run on constant scores, which gives its scale, its mask
+and its ALiBi slopes.
 """
 
 import functools
@@ -54,7 +55,7 @@ def canonicalize_eager_attention(module: GraphModule, max_seq_len: int) -> None:
         if cause := shape_objection(q, k, v):
             raise refuse(node, cause)
         if (key := _structure(node, operands)) not in known:  # layers repeat
-            known[key] = _fit(node, max_seq_len, dtype)
+            known[key] = _fit(node, max_seq_len, value(q).shape[2], dtype)
         out = edit.call(attention, q, k, v, known[key])
         out.meta["spelled_out"] = True
         edit.replace(result, edit.reshape(edit.call(aten.transpose.int, out, 1, 2), shape))
@@ -117,18 +118,18 @@ def _structure(site: Node, operands: Collection[Node]) -> int:
     return describe(site)
 
 
-def _fit(site: Node, length: int, dtype: torch.dtype) -> AttentionOptions:
+def _fit(site: Node, length: int, heads: int, dtype: torch.dtype) -> AttentionOptions:
     exact = dtype if dtype.itemsize == 2 else None
     short, full = (Probe(site, n, exact) for n in (min(SHORT, length), length))
     at_zero = _logits(short, 0.0)
     scale = float((_logits(short, 1.0) - at_zero).flatten()[0])
-    slopes = at_zero[..., 1, 1] - at_zero[..., 1, 0]  # the second probed row is position 1
+    slopes = (at_zero[..., 1, 1] - at_zero[..., 1, 0]).flatten()  # that row is position 1
 
     def visible(probe: Probe) -> Tensor:
         distance = probe.positions - probe.rows[:, None]
         bias = _logits(probe, 0.0)
         rest = bias - bias.where(distance == 0, 0.0).sum(-1, keepdim=True)
-        rest = rest - slopes[..., None, None] * distance
+        rest = rest - slopes[:, None, None] * distance
         mask = rest > HIDDEN
         errors = [rest]
         for score in (HIDDEN, -HIDDEN):
@@ -142,9 +143,8 @@ def _fit(site: Node, length: int, dtype: torch.dtype) -> AttentionOptions:
     window, chunk = full.classify(visible(full))
     if not short.gives(visible(short), window, chunk):
         raise refuse(site, "the attention mask depends on the number of tokens")
-    if slopes.any():
-        raise refuse(site, "attention has ALiBi, which autodeploy does not implement")
-    return AttentionOptions(scale, window, chunk)
+    each_head = tuple(slopes.expand(heads).tolist()) if slopes.any() else None
+    return AttentionOptions(scale, window, chunk, slopes=each_head)
 
 
 def _logits(probe: Probe, score: float) -> Tensor:

@@ -37,9 +37,11 @@ _LIBRARY.define(
 )
 _LIBRARY.impl("conv_site", lambda x, *_: x.new_empty(x.shape), "Meta")
 _LIBRARY.impl("recurrence_site", lambda q, k, v, *_: v.new_empty(v.shape), "Meta")
-_LIBRARY.define("causal_topk_site(Tensor scores, int top_k) -> Tensor")
+_LIBRARY.define("causal_topk_site(Tensor scores, int top_k, int group) -> Tensor")
+_LIBRARY.define("recent_site(Tensor x, int count) -> Tensor")
+_LIBRARY.impl("recent_site", lambda x, n: x.new_empty(*x.shape[:2], n, x.shape[2]), "Meta")
 _LIBRARY.impl(
-    "causal_topk_site", lambda x, k: x.new_empty(*x.shape[:2], k, dtype=torch.int32), "Meta"
+    "causal_topk_site", lambda x, k, _: x.new_empty(*x.shape[:2], k, dtype=torch.int32), "Meta"
 )
 _LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
 _LIBRARY.define(
@@ -59,6 +61,7 @@ conv_site = torch.ops.autodeploy.conv_site.default
 recurrence_site = torch.ops.autodeploy.recurrence_site.default
 is_long_site = torch.ops.autodeploy.is_long_site.default
 causal_topk_site = torch.ops.autodeploy.causal_topk_site.default
+recent_site = torch.ops.autodeploy.recent_site.default
 probe_rows = torch.ops.autodeploy.probe_rows.default
 mask_marker = torch.ops.autodeploy.mask_marker.default
 

@@ -18,6 +18,7 @@ from autodeploy.custom_ops import (
     causal_conv,
     expert_linear,
     is_long,
+    recent,
     recurrence,
     sparse_attention,
     sparse_indices,
@@ -28,12 +29,13 @@ from autodeploy.graph.nodes import (
     is_pointwise,
     is_symbolic,
     op_name,
+    tensors,
     token_axis,
     value,
 )
 
 # These are told where each request starts.
-SEQUENCE_OPS = (attention, causal_conv, recurrence, sparse_attention, sparse_indices)
+SEQUENCE_OPS = (attention, causal_conv, recent, recurrence, sparse_attention, sparse_indices)
 
 RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
 RESHAPES |= {"view_as", "reshape_as"}
@@ -56,7 +58,8 @@ ALONG_DIM = {
     "mean", "sum", "var", "std", "amax", "amin", "max", "min", "argmax", "any", "all", "cumsum",
     "softmax", "log_softmax", "_softmax", "logsumexp", "linalg_vector_norm", "topk", "sort", "glu",
     "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind", "cat", "flip",
-    "concat", "concatenate", "norm", "roll", "repeat_interleave", "slice_scatter", "select_scatter",
+    "concat", "concatenate", "cummax", "norm",
+    "roll", "repeat_interleave", "slice_scatter", "select_scatter",
 }  # fmt: skip
 
 
@@ -68,7 +71,7 @@ def check_packing(module: GraphModule) -> None:
 
 
 def _objection(node: Node, tokens: Any) -> str | None:
-    name, outputs = op_name(node), _tensors(node.meta.get("val"))
+    name, outputs = op_name(node), tensors(node.meta.get("val"))
     if not outputs:  # arithmetic on sizes is judged where it is used
         return "reads a tensor's value on the host" if name in ("item", "equal") else None
     for output in outputs:
@@ -87,7 +90,7 @@ def _objection(node: Node, tokens: Any) -> str | None:
         name not in RESHAPES | FILLS or is_symbolic(fake_arguments(node).get("fill_value"))
     ):
         return "uses the number of tokens as a value"
-    inputs = [x for x in _tensors(given) if token_axis(x) is not None]
+    inputs = [x for x in tensors(given) if token_axis(x) is not None]
     if not inputs or name in FILLS or node.target in (*SEQUENCE_OPS, expert_linear, is_long):
         return None
     if any(token_axis(output) is None for output in outputs):
@@ -97,7 +100,7 @@ def _objection(node: Node, tokens: Any) -> str | None:
         return None if looks_up else "works along the tokens"
     if name in ("gather", "scatter"):  # the index must line up with the tokens of the others
         args, x = fake_arguments(node), outputs[0]
-        aligned = all(token_axis(t) == token_axis(x) for t in _tensors(list(args.values())))
+        aligned = all(token_axis(t) == token_axis(x) for t in tensors(list(args.values())))
         along = args["dim"] % x.ndim == token_axis(x)
         return None if aligned and not along else "works along the tokens"
     if name in ("einsum", "embedding"):
@@ -134,10 +137,6 @@ def _axis_objection(name: str, args: dict[str, Any], inputs: list[Tensor]) -> st
     else:
         return "is not known to treat each token alone"
     return "works along the tokens" if token_axis(x) in [axis % x.ndim for axis in axes] else None
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _outer(tensor: Tensor) -> int:

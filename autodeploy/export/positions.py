@@ -1,5 +1,6 @@
 """Giving each token its position in its own request, however the model spells that."""
 
+import math
 import operator
 
 import torch
@@ -9,6 +10,7 @@ from autodeploy.export.packing import CASTS
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import (
     arguments,
+    behind,
     calls,
     fake_arguments,
     is_symbolic,
@@ -63,14 +65,11 @@ def _respell(edit: Editor, node: Node, positions: Node) -> Node | None:
     args = fake_arguments(node)
     if not _is_tokens(result.shape[args.get("dim", 0)], positions):
         return None
-    source = node.all_input_nodes[0]
+    source, shape = node.all_input_nodes[0], static_shape(result)
     if name == "cumsum":
-        while op_name(source) in CASTS:
-            source = source.all_input_nodes[0]
-        shape = static_shape(result)
-        if op_name(source) in ("ones", "ones_like", "new_ones") and set(shape) <= {1, -1}:
-            return edit.reshape(counting_from(1, result.dtype), shape) if -1 in shape else None
-        return None
+        ones = op_name(behind(source, CASTS)) in ("ones", "ones_like", "new_ones")
+        counts = ones and math.prod(shape) == -1
+        return edit.reshape(counting_from(1, result.dtype), shape) if counts else None
     if name == "slice" and _is_tokens(args["self"].shape[args["dim"]], positions):
         return source
     start = args.get("start") or 0

@@ -6,7 +6,13 @@ import re
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from autodeploy.checkpoint.source import Checkpoint
 from autodeploy.errors import UnsupportedModelError
@@ -38,9 +44,15 @@ def _copy_without_weights(model: PreTrainedModel) -> PreTrainedModel:
 def _from_config(
     checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
+    kind = type(checkpoint.config)  # given no image, a multimodal model is its text decoder
+    multimodal = (
+        kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = (
+                AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+            ).from_config(
                 copy.deepcopy(checkpoint.config),
                 dtype=dtype,
                 attn_implementation="eager",

@@ -41,7 +41,8 @@ class Editor:
                 if default is not REQUIRED and named[name] is not default
             }
         else:
-            with enable_python_dispatcher():  # composite ops need it for symbolic sizes
+            # Composite ops need the dispatcher for symbolic sizes, and factories need the mode.
+            with enable_python_dispatcher(), value(self._first_input).fake_mode:
                 result = target(*map_arg(args, value), **map_arg(kwargs, value))
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)

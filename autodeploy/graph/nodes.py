@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from autodeploy.checkpoint.recipes import Recipe
 
@@ -39,6 +40,13 @@ def op_name(node: Node) -> str:
     return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.op)
 
 
+def behind(node: Node, names: Container[str]) -> Node:
+    """The first node that is none of these ops, going back through first inputs."""
+    while op_name(node) in names:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
@@ -47,6 +55,10 @@ def is_view(node: Node) -> bool:
     """Whether the node usually launches no kernel. Export marks casts as views, but they do."""
     aliases = getattr(node.target, "is_view", False) and op_name(node) != "to"
     return aliases or node.op != "call_function" or op_name(node) in ("getitem", "sym_size")
+
+
+def tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def token_axis(tensor: Tensor) -> int | None:

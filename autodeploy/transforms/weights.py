@@ -1,9 +1,11 @@
 """Turning what a graph computes from weights alone into a weight."""
 
+from typing import Any
+
+from torch import Tensor
 from torch.fx import Node
 
-from autodeploy.checkpoint.computed import Computed
-from autodeploy.checkpoint.recipes import Recipe
+from autodeploy.checkpoint.recipes import Computed, Recipe
 from autodeploy.graph.nodes import recipe, value
 from autodeploy.graph.tidy import ancestors, extract
 
@@ -18,4 +20,10 @@ def computed_recipe(node: Node) -> Recipe | None:
     weights, result = [source for source in nodes if recipe(source)], value(node)
     sources = tuple(weight.meta["recipe"] for weight in weights)
     name, program = sources[0].name if sources else node.name, extract(nodes, weights, node)
-    return Computed(name, tuple(result.shape), result.dtype, program, sources)
+    return Computed(name, tuple(result.shape), result.dtype, _run_on_cpu, sources, (program,))
+
+
+def _run_on_cpu(*arguments: Any) -> Tensor:
+    """Export wrote the CPU into ops that create tensors."""
+    *sources, program = arguments
+    return program(*(source.cpu() for source in sources))

@@ -49,6 +49,7 @@ def windowed_sdpa(q, k, v):
         (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), 0.25, None),
         (windowed_sdpa, 0.4, 5),
         (causal(lambda scores: scores / 8 * 3 + 2), 0.375, None),
+        (causal(lambda s: s - distances(s) * torch.arange(4.0)[:, None, None] / 8), 1, None),
     ],
 )
 def test_spellings(attend, scale, window):
@@ -70,6 +71,7 @@ def test_spellings(attend, scale, window):
         (causal(lambda s: 1 / s), "applies `reciprocal`"),
         (causal(lambda s: torch.maximum(s, torch.zeros(()))), "bias or a scale"),
         (causal(lambda s: s + (distances(s) == 40)), "bias or a scale"),
+        (causal(lambda s: s - distances(s).clamp(max=30) / 4), "bias or a scale"),
         (causal(lambda s: s * (distances(s) + 1)), "bias or a scale"),
         (causal(lambda s: s / s.shape[-1]), "bias or a scale"),
         (causal(lambda s: s * torch.arange(1.0, 5)[:, None, None]), "bias or a scale"),
@@ -85,6 +87,7 @@ def test_near_misses_are_refused(attend, cause):
 @pytest.mark.parametrize(
     ("model_type", "changes", "kv_heads", "windows"),
     [
+        ("bloom", {"n_layer": 1}, 4, [None]),
         ("falcon", {"num_hidden_layers": 1}, 2, [None]),
         (
             "gpt_neo",

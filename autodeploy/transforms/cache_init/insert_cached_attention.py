@@ -16,18 +16,21 @@ def insert_cached_attention(job: Job) -> None:
 
     attention(q, k, v)  ->  paged_attention(q, k, v, caches[i], step)
 
-    K and V share a page, so the narrower of them is padded with zeros.
+    K and V share a page, so the narrower of them is padded with zeros. Sites that attend to the
+    same K and V share a cache, which each of them writes.
     """
-    edit = job.edit
+    edit, caches = job.edit, {}
     for node in job.calls_of(attention):
         args = arguments(edit.at(node).anchor)
         width = max(value(args[name]).shape[-1] for name in "kv")
         q, k, v = (_widen(job, args[name], width) for name in "qkv")
         heads, kv_heads, dtype = value(q).shape[2], value(k).shape[2], value(k).dtype
         site = AttentionSite(heads, kv_heads, width, dtype, dtype, args["options"])
-        out = edit.call(
-            paged_attention, q, k, v, *add_cache(job, site), site.options, args["sinks"]
-        )
+        # A checkpoint's cache scales are for one layer each.
+        key = (node,) if job.exported.cache_scales else (args["k"], args["v"], site)
+        if key not in caches:
+            caches[key] = add_cache(job, site)
+        out = edit.call(paged_attention, q, k, v, *caches[key], site.options, args["sinks"])
         if (wanted := value(node).shape[-1]) < width:
             out = edit.call(aten.slice.Tensor, out, -1, 0, wanted, 1)
         edit.replace(node, out)

@@ -3,12 +3,14 @@ import math
 import torch
 
 from autodeploy.transforms import Job, Stage, register_pass
-from autodeploy.transforms.patterns import Call, Capture
+from autodeploy.transforms.patterns import Call, Capture, OneOf
 
 aten = torch.ops.aten
 
 X = Capture("x")
-TANH = Call(aten.tanh.default, (X + X**3 * 0.044715) * math.sqrt(2 / math.pi))
+FACTOR = math.sqrt(2 / math.pi)
+CUBIC = OneOf((X + X**3 * 0.044715) * FACTOR, X * FACTOR * (X * 0.044715 * X + 1))
+TANH = Call(aten.tanh.default, CUBIC)
 
 
 @register_pass(Stage.PATTERN_MATCHER)

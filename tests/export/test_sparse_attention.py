@@ -1,0 +1,97 @@
+"""Sparse indexers, and the n-gram embeddings that come with some."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from autodeploy import UnsupportedModelError, auto_deploy
+from tests.models import (
+    SMALL,
+    Exporter,
+    assert_matches,
+    assert_serves,
+    greedy,
+    random_prompts,
+    tiny_model,
+)
+from tests.tiny import build, exported_type
+
+
+@functools.cache
+def indexed():
+    return Exporter(build("deepseek_v32", num_hidden_layers=2))
+
+
+def test_an_indexer_in_small_blocks_with_nan_in_unused_rows(monkeypatch):
+    module = pytest.importorskip("autodeploy.custom_ops.sparse_attention")
+    monkeypatch.setattr(module, "BLOCK_VALUES", 3000)
+    with indexed().deploy() as llm:
+        states = llm.engine.runner.states
+        assert [state[0].numel() for state in states] == [16, 16, 32 + 8, 32 + 8]  # latents
+        assert sum(state.nbytes for state in states) == (llm.memory.pages + 1) * llm.memory.page
+        for state in states:
+            state.fill_(torch.nan)
+        assert_serves(llm, indexed().model)
+
+
+def test_an_indexer_reuses_prefixes():
+    with indexed().deploy() as llm:
+        results = [llm.generate(random_prompts(30, vocab=256), greedy(logprobs=3))[0] for _ in "12"]
+    assert results[1].num_cached_tokens == 28
+    assert_matches(indexed().model, results[1])
+
+
+def test_an_indexer_that_would_keep_every_token_is_dropped():
+    with auto_deploy(indexed().model, SMALL, max_seq_len=16, device="cpu") as llm:
+        assert llm.report["insert_cached_mla_attention"].matches == 2
+        assert_serves(llm, indexed().model, lengths=[5])
+
+
+def test_indices_from_elsewhere_are_refused():
+    def give_indices(module, args, kwargs):
+        return args, kwargs | {"indices": kwargs["hidden_states"].topk(4).indices}
+
+    model = tiny_model(num_hidden_layers=1)
+    model.model.layers[0].self_attn.register_forward_pre_hook(give_indices, with_kwargs=True)
+    with pytest.raises(UnsupportedModelError, match="not a causal top-k"):
+        Exporter(model)
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.masking_utils, "create_compression_mask"),
+    reason="this version's indexer loops over tokens",
+)
+def test_groups_ngrams_and_a_dilated_convolution():
+    exporter = exported_type("qwen4_exp_text")
+    with exporter.deploy() as llm:
+        assert_serves(llm, exporter.model)
+        (result,) = llm.generate(
+            [5, 2, 6, 7, 2, 2, 8, 9] * 3, greedy(logprobs=3, prompt_logprobs=3)
+        )
+        assert_matches(exporter.model, result)  # n-grams stop at the end-of-text token, 2
+
+
+class Hashed(torch.nn.Embedding):
+    def forward(self, ids):
+        history = torch.cat((ids.new_full((1, 2), 7), ids), 1)
+        return F.embedding(self.mix(history)[:, -ids.shape[1] :] % 272, self.weight)
+
+
+def hashing_model(mix):
+    model = tiny_model(num_hidden_layers=1)
+    model.model.embed_tokens.__class__, model.model.embed_tokens.mix = Hashed, mix
+    return model
+
+
+def test_a_hash_of_the_last_three_ids():
+    model = hashing_model(lambda ids: ids + 3 * ids.roll(1, 1) + 5 * ids.roll(2, 1))
+    with Exporter(model).deploy() as llm:
+        assert_serves(llm, model)
+
+
+def test_a_hash_of_all_earlier_ids_is_refused():
+    with pytest.raises(UnsupportedModelError, match="looks back further than 2 tokens"):
+        Exporter(hashing_model(lambda ids: ids.cumsum(1)))
