@@ -6,13 +6,14 @@ It fails if a model is wrong, or is refused although docs/support.md lists it as
 """
 
 import argparse
-import functools
+import itertools
 import multiprocessing
 import re
 import sys
 import tempfile
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -141,22 +142,22 @@ def main():
         parser.error("--write needs every type")
 
     outcomes = []
-    with multiprocessing.get_context("spawn").Pool(options.jobs, start_worker) as pool:
-        run = functools.partial(judge, device=options.device)
-        for outcome in pool.imap(run, options.types or TYPES):
+    with ProcessPoolExecutor(
+        options.jobs, multiprocessing.get_context("spawn"), start_worker
+    ) as pool:
+        for outcome in pool.map(judge, options.types or TYPES, itertools.repeat(options.device)):
             left = f" (left to torch: {outcome.left})" if outcome.left else ""
             print(f"{outcome.model_type}: {outcome.status}: {outcome.detail}{left}", flush=True)
             outcomes.append(outcome)
     print(summary(outcomes))
 
-    failed = [outcome.model_type for outcome in outcomes if outcome.status == "WRONG"]
-    if options.write and not failed:
+    if options.write and all(outcome.status in ("served", "refused") for outcome in outcomes):
         TABLE.write_text(table(outcomes))
     promised = TABLE.read_text().partition("## Refused")[0]
-    failed += [
-        o.model_type
-        for o in outcomes
-        if o.status == "refused" and f"| {o.model_type} |" in promised
+    failed = [
+        name
+        for name, status, *_ in outcomes
+        if status != "served" and (status != "refused" or f"| {name} |" in promised)
     ]
     sys.exit(f"wrong, or no longer served: {', '.join(failed)}" if failed else None)
 

@@ -30,6 +30,7 @@ aten = torch.ops.aten
 PRODUCTS = {"matmul", "bmm", "baddbmm"}
 SAME_VALUES = CASTS | COPIES | RESHAPES | {"expand"}
 LINEAR = {"add", "sub", "mul", "div", "where", "masked_fill", "max", "maximum"}
+UNTAGGED = {"where", "masked_fill", "rsub", "__and__", "__or__"}  # pointwise all the same
 FILLS = {"zeros": 0, "new_zeros": 0, "ones": 1, "new_ones": 1, "full": None, "new_full": None}
 HIDDEN = -1000.0  # a logit this far below the diagonal's is masked
 SHORT = 8  # a second length at which to probe
@@ -135,7 +136,7 @@ def _fit(site: Node, length: int, heads: int, dtype: torch.dtype) -> AttentionOp
         for score in (HIDDEN, -HIDDEN):
             change = _logits(probe, score) - bias
             errors.append(change - scale * score)
-        tolerance = 1e-4 + 1e-6 * len(probe.positions)
+        tolerance = 1e-4 + 1e-6 * len(probe.positions) * slopes.abs().max()  # float32's rounding
         if not all((error.where(mask, 0.0).abs() < tolerance).all() for error in errors):
             raise refuse(site, "attention's scores have a bias or a scale that varies by position")
         return mask
@@ -175,11 +176,8 @@ def _logits(probe: Probe, score: float) -> Tensor:
             added = args["beta"] * rows(args["self"]) if name == "baddbmm" else 0
             return scores * args.get("alpha", 1) + added
         first = rows(source := node.all_input_nodes[0])
-        if (
-            name in SAME_VALUES
-            and (name == "expand" or _is_square(source))
-            and not args.get("train")
-        ):
+        same_shape = name == "expand" or _is_square(source)
+        if name in SAME_VALUES and same_shape and not args.get("train"):
             scored.update([node] if source in scored else [])
             return first if value(node).is_floating_point() else first.to(value(node).dtype)
         if name in ("tril", "triu") and source not in scored:
@@ -187,7 +185,8 @@ def _logits(probe: Probe, score: float) -> Tensor:
             return first.where(kept, first.new_zeros(()))
         inputs = map_arg((node.args, node.kwargs), rows)
         linear = name in LINEAR and sum(n in scored for n in node.all_input_nodes) == 1
-        if linear or (scored.isdisjoint(node.all_input_nodes) and _is_elementwise(node)):
+        elementwise = is_pointwise(node) or name in UNTAGGED
+        if linear or (elementwise and scored.isdisjoint(node.all_input_nodes)):
             scored.update([node] if linear else [])
             return node.target(*inputs[0], **inputs[1])  # type: ignore[operator]
         raise refuse(node, f"attention applies `{name}` to its scores or its mask")
@@ -202,13 +201,3 @@ def _logits(probe: Probe, score: float) -> Tensor:
         return logits
     mask = rows(args["attn_mask"])
     return logits.where(mask, -1e30) if mask.dtype == torch.bool else logits + mask
-
-
-def _is_elementwise(node: Node) -> bool:
-    return is_pointwise(node) or op_name(node) in (
-        "where",
-        "masked_fill",
-        "rsub",
-        "__and__",
-        "__or__",
-    )

@@ -6,6 +6,7 @@ and what it computes is written down as a formula. Tracing then sees the same fo
 
 import inspect
 import itertools
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -108,8 +109,11 @@ def _understand(module: nn.Module, hidden: int) -> tuple[Any, ...] | None:
     rest = formulas[len(experts) :]
     if not experts or not all(experts) or set(rest) - {"x"}:
         return None
+    down = experts[0][-1]
+    if module.get_parameter(down.parameter).numel() != len(experts) * math.prod(down.shape):
+        return None  # the loop failed before its last expert
     for index, matrices in enumerate(experts):
-        if matrices != [m._replace(offset=index * m.shape[0] * m.shape[1]) for m in experts[0]]:
+        if matrices != [m._replace(offset=index * math.prod(m.shape)) for m in experts[0]]:
             return None
     return experts[0], len(experts), bool(rest)
 

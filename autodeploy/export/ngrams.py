@@ -38,7 +38,10 @@ def canonicalize_ngrams(module: GraphModule) -> None:
     for history in [node for node in joins if _pads_ids(node)]:
         padding, ids = history.all_input_nodes
         for end in _ends(history):
-            _rewrite(edit.at(end), ids, padding, history, end)
+            try:
+                _rewrite(edit.at(end), ids, padding, history, end)
+            except (RuntimeError, IndexError) as error:  # an op that takes no batch of windows
+                raise refuse(end, f"a function of n-grams cannot be batched: {error}") from error
 
 
 def _pads_ids(join: Node) -> bool:
@@ -67,9 +70,7 @@ def _ends(history: Node) -> list[Node]:
             seen.add(user)
             if calls(user, aten.slice.Tensor) and isinstance(arguments(user)["start"], Node):
                 ends += [user] if _is_tokens(user) else []
-            elif user.op != "output" and not any(
-                map(torch.is_floating_point, tensors(value(user)))
-            ):
+            elif not any(x.is_floating_point() for x in tensors(user.meta.get("val"))):
                 queue.append(user)
     return sorted(ends)
 
@@ -78,17 +79,13 @@ def _rewrite(edit: Editor, ids: Node, padding: Node, history: Node, end: Node) -
     fill, count = arguments(padding)["fill_value"], value(padding).shape[1] + 1
     positions = edit.graph.find_nodes(op="placeholder")[1]
     tokens, symbol = edit.call(aten.sym_size.int, positions, 1), value(ids).shape[1].node.expr
-    windows = edit.call(
-        recent, edit.reshape(edit.call(aten.sub.Tensor, ids, fill), [1, -1, 1]), count
-    )
-    copies: dict[Node, Any] = {
-        history: edit.call(aten.add.Tensor, edit.reshape(windows, [-1, count]), fill)
-    }
+    shifted = edit.reshape(edit.call(aten.sub.Tensor, ids, fill), [1, -1, 1])  # it pads with 0
+    windows = edit.reshape(edit.call(recent, shifted, count), [-1, count])
+    copies: dict[Node, Any] = {history: edit.call(aten.add.Tensor, windows, fill)}
 
     def batched(node: Node) -> Node:
-        return edit.call(
-            aten.expand.default, copies[node], [tokens, *value(copies[node]).shape[1:]]
-        )
+        shape = [tokens, *value(copies[node]).shape[1:]]
+        return edit.call(aten.expand.default, copies[node], shape)
 
     for node in ancestors(end, stop=lambda node: node is history or is_symbolic(value(node))):
         if is_symbolic(value(node)):

@@ -30,8 +30,9 @@ def longrope():
     )
 
 
-def test_a_short_and_a_long_request_are_each_as_if_alone():
-    with longrope().deploy() as llm:
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_short_and_a_long_request_are_each_as_if_alone(device):
+    with longrope().deploy(device) as llm:
         assert_serves(llm, longrope().model, lengths=(20, 40))
 
 
