@@ -41,7 +41,9 @@ class Formulas(TorchDispatchMode):
         self._parameters = {tensor: name for name, tensor in parameters.items()}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
+        name = op.overloadpacket.__name__
+        mixed = name == "index_add_" and args[0].is_meta  # it would object to indices with data
+        result = args[0] if mixed else op(*args, **(kwargs or {}))
         given = tree_leaves((args, kwargs or {}))
         tensors = [x for x in given if isinstance(x, Tensor) and x.is_meta]
         if tensors and tensors[0] in self._parameters and op.is_view:

@@ -1,13 +1,16 @@
 """Sparse indexers, and the n-gram embeddings that come with some."""
 
 import functools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 
 from autodeploy import UnsupportedModelError, auto_deploy
+from autodeploy.formats.codes import E4M3
 from tests.models import (
     SMALL,
     Exporter,
@@ -17,7 +20,7 @@ from tests.models import (
     random_prompts,
     tiny_model,
 )
-from tests.tiny import build, exported_type
+from tests.tiny import build
 
 
 @functools.cache
@@ -60,18 +63,31 @@ def test_indices_from_elsewhere_are_refused():
         Exporter(model)
 
 
-@pytest.mark.skipif(
+needs_grouped_indexer = pytest.mark.skipif(
     not hasattr(transformers.masking_utils, "create_compression_mask"),
     reason="this version's indexer loops over tokens",
 )
-def test_groups_ngrams_and_a_dilated_convolution():
-    exporter = exported_type("qwen4_exp_text")
-    with exporter.deploy() as llm:
-        assert_serves(llm, exporter.model)
-        (result,) = llm.generate(
-            [5, 2, 6, 7, 2, 2, 8, 9] * 3, greedy(logprobs=3, prompt_logprobs=3)
-        )
-        assert_matches(exporter.model, result)  # n-grams stop at the end-of-text token, 2
+
+
+@needs_grouped_indexer
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_groups_and_an_fp8_ngram_table_in_a_dozen_shards(tmp_path, device):
+    model = build("qwen4_exp_text", split_ngram_parts=12, make_ngram_vocab_size_divisible_by=12)
+    ((name, table),) = ((n, m.weight) for n, m in model.named_modules() if "ngram_embedding" in n)
+    table.copy_((table * 64).to(E4M3).float() / 64)
+    model.save_pretrained(tmp_path)
+    stored = load_file(file := tmp_path / "model.safetensors")
+    shards = {key: (rows * 64).to(E4M3) for key, rows in stored.items() if ".shard_" in key}
+    scale = {re.sub(r"shard_.*", "weight_scale", min(shards)): torch.tensor([1 / 64])}
+    save_file(stored | shards | scale, file)
+
+    settings = {"device": device, "dtype": "float32", "host_embeddings": [name]}
+    with auto_deploy(tmp_path, SMALL, **settings) as llm:
+        (held,) = (weight for weight in llm.graph.buffers() if weight.shape == table.shape)
+        assert len(shards) == 12 and held.itemsize == 1 and held.is_cpu
+        assert_serves(llm, model)
+        (result,) = llm.generate([5, 2, 6, 7, 2, 2, 8] * 3, greedy(logprobs=3, prompt_logprobs=3))
+        assert_matches(model, result)  # n-grams stop at the end-of-text token, 2
 
 
 class Hashed(torch.nn.Embedding):
