@@ -18,52 +18,49 @@ PROBE_ROWS = 64
 BOOKKEEPING = {"dropout", "use_cache", "position_ids", "cache_position", "logits_to_keep"}
 
 _LIBRARY = torch.library.Library("autodeploy", "DEF")
-_LIBRARY.define(
-    "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? indices, "
-    "float scale, float? softcap, str? objection) -> Tensor"
-)
-_LIBRARY.define(
-    "expert_site(Tensor x, Tensor ids, Tensor weight, Tensor? bias, bool transposed) -> Tensor"
-)
-_LIBRARY.impl(
-    "expert_site", lambda x, ids, w, _, flip: x.new_empty(ids.numel(), w.shape[1 + flip]), "Meta"
-)
-_LIBRARY.define(
-    "conv_site(Tensor x, Tensor weight, Tensor? bias, str? activation, int dilation) -> Tensor"
-)
-_LIBRARY.define(
-    "recurrence_site(Tensor q, Tensor k, Tensor v, Tensor dt, Tensor? rate, Tensor? bias, "
-    "bool softplus, float low, float high, Tensor? skip, Tensor? beta, bool unit) -> Tensor"
-)
-_LIBRARY.impl("conv_site", lambda x, *_: x.new_empty(x.shape), "Meta")
-_LIBRARY.impl("recurrence_site", lambda q, k, v, *_: v.new_empty(v.shape), "Meta")
-_LIBRARY.define("causal_topk_site(Tensor scores, int top_k, int group) -> Tensor")
-_LIBRARY.define("recent_site(Tensor x, int count) -> Tensor")
-_LIBRARY.impl("recent_site", lambda x, n: x.new_empty(*x.shape[:2], n, x.shape[2]), "Meta")
-_LIBRARY.impl(
-    "causal_topk_site", lambda x, k, _: x.new_empty(*x.shape[:2], k, dtype=torch.int32), "Meta"
-)
-_LIBRARY.define("probe_rows(Tensor keys) -> Tensor")
-_LIBRARY.define(
-    "mask_marker(Tensor allowed, Tensor keys, int? local_size, ScalarType dtype) -> Tensor"
-)
-_LIBRARY.define("is_long_site(Tensor positions, int threshold) -> Tensor")
-_LIBRARY.impl("attention_site", lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]), "Meta")
-_LIBRARY.impl("probe_rows", lambda keys: keys.new_empty(PROBE_ROWS), "Meta")
-_LIBRARY.impl(
-    "mask_marker", lambda _, k, __, dtype: k.new_empty(1, 1, *k.shape * 2, dtype=dtype), "Meta"
-)
-_LIBRARY.impl("is_long_site", lambda positions, _: positions.new_empty(positions.shape), "Meta")
 
-attention_site = torch.ops.autodeploy.attention_site.default
-expert_site = torch.ops.autodeploy.expert_site.default
-conv_site = torch.ops.autodeploy.conv_site.default
-recurrence_site = torch.ops.autodeploy.recurrence_site.default
-is_long_site = torch.ops.autodeploy.is_long_site.default
-causal_topk_site = torch.ops.autodeploy.causal_topk_site.default
-recent_site = torch.ops.autodeploy.recent_site.default
-probe_rows = torch.ops.autodeploy.probe_rows.default
-mask_marker = torch.ops.autodeploy.mask_marker.default
+
+def _opaque(schema: str, result: Callable[..., Tensor]) -> Any:
+    """An op that can only be traced. `result` makes an empty tensor of the right shape."""
+    name = _LIBRARY.define(f"{schema} -> Tensor")
+    _LIBRARY.impl(name, result, "Meta")
+    return getattr(torch.ops.autodeploy, name).default
+
+
+attention_site = _opaque(
+    "attention_site(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? indices, "
+    "float scale, float? softcap, str? objection)",
+    lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]),
+)
+probe_rows = _opaque("probe_rows(Tensor keys)", lambda keys: keys.new_empty(PROBE_ROWS))
+mask_marker = _opaque(
+    "mask_marker(Tensor allowed, Tensor keys, int? local_size, ScalarType dtype)",
+    lambda _, keys, __, dtype: keys.new_empty(1, 1, *keys.shape * 2, dtype=dtype),
+)
+expert_site = _opaque(
+    "expert_site(Tensor x, Tensor ids, Tensor weight, Tensor? bias, bool transposed)",
+    lambda x, ids, weight, _, flip: x.new_empty(ids.numel(), weight.shape[1 + flip]),
+)
+conv_site = _opaque(
+    "conv_site(Tensor x, Tensor weight, Tensor? bias, str? activation, int dilation)",
+    lambda x, *_: x.new_empty(x.shape),
+)
+recurrence_site = _opaque(
+    "recurrence_site(Tensor q, Tensor k, Tensor v, Tensor dt, Tensor? rate, Tensor? bias, "
+    "bool softplus, float low, float high, Tensor? skip, Tensor? beta, bool unit)",
+    lambda q, k, v, *_: v.new_empty(v.shape),
+)
+recent_site = _opaque(
+    "recent_site(Tensor x, int count)",
+    lambda x, count: x.new_empty(*x.shape[:2], count, x.shape[2]),
+)
+causal_topk_site = _opaque(
+    "causal_topk_site(Tensor scores, int top_k, int group)",
+    lambda scores, top_k, _: scores.new_empty(*scores.shape[:2], top_k, dtype=torch.int32),
+)
+is_long_site = _opaque(
+    "is_long_site(Tensor positions, int threshold)", lambda x, _: x.new_empty(x.shape)
+)
 
 
 def unknown_argument(others: dict[str, Any]) -> str | None:

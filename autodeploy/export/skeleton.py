@@ -2,6 +2,7 @@
 
 import copy
 import re
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,14 +46,12 @@ def _from_config(
     checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
     kind = type(checkpoint.config)  # given no image, a multimodal model is its text decoder
-    multimodal = (
-        kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
+    builder: Any = AutoModelForCausalLM
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        builder = AutoModelForImageTextToText
     try:
         with torch.device("meta"):
-            model = (
-                AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
-            ).from_config(
+            model = builder.from_config(
                 copy.deepcopy(checkpoint.config),
                 dtype=dtype,
                 attn_implementation="eager",
