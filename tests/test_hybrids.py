@@ -6,10 +6,9 @@ import sys
 import pytest
 import torch
 
-from autodeploy import ConfigError, UnsupportedModelError
+from autodeploy import ConfigError, UnsupportedModelError, verify
 from autodeploy.custom_ops.registry import Support
 from autodeploy.custom_ops.step import StepShape
-from autodeploy.export.stand_ins import plain_torch_functions
 from autodeploy.graph.nodes import is_view, op_name
 from tests.models import Exporter, assert_matches, assert_serves, greedy, random_prompts
 from tests.tiny import build, exported_type
@@ -118,8 +117,7 @@ def test_an_installed_kernel_package_is_not_called(monkeypatch):
         raise RuntimeError("no GPU")
 
     monkeypatch.setattr(file, "torch_chunk_gated_delta_rule", needs_a_gpu)
-    with Exporter(model).deploy() as llm, plain_torch_functions(model):
-        assert_serves(llm, model, lengths=[9])
+    assert verify(model, device="cpu", tolerance=1e-4).passed
     assert file.torch_chunk_gated_delta_rule is needs_a_gpu
 
 

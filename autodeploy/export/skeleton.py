@@ -32,6 +32,14 @@ def build_skeleton(
     return model.eval()
 
 
+def auto_class(config: Any) -> Any:
+    """What builds the model. Given no image, a multimodal one is its text decoder."""
+    kind = type(config)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
 def _copy_without_weights(model: PreTrainedModel) -> PreTrainedModel:
     """Copy the modules, not just the config: the user may have changed or replaced some."""
     memo: dict[int, object] = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
@@ -45,13 +53,9 @@ def _copy_without_weights(model: PreTrainedModel) -> PreTrainedModel:
 def _from_config(
     checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
-    kind = type(checkpoint.config)  # given no image, a multimodal model is its text decoder
-    builder: Any = AutoModelForCausalLM
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        builder = AutoModelForImageTextToText
     try:
         with torch.device("meta"):
-            model = builder.from_config(
+            model = auto_class(checkpoint.config).from_config(
                 copy.deepcopy(checkpoint.config),
                 dtype=dtype,
                 attn_implementation="eager",
