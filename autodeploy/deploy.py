@@ -128,6 +128,7 @@ def deploy(
         pipeline.run(module, exported, target, report, WEIGHT_FREE_STAGES, observers)
         memory = plan_memory(module, config, max_seq_len, device, available_memory(device))
         logger.info("%s, %s", device, memory)
+        config = memory.fit(config)
         whole_prompt_tokens = None if config.enable_chunked_prefill else config.max_num_tokens
         limits = Limits(exported.vocab_size, max_seq_len, memory.tokens, whole_prompt_tokens)
         requests = RequestBuilder(Text(tokenizer), limits, generation_config)
@@ -139,7 +140,8 @@ def deploy(
         if device.type == "cuda":
             with torch.inference_mode():  # as in the engine, or Inductor would compile again
                 sampler.warm_up(runner.warm_up())
-    engine = Engine(Scheduler(config, memory.pages), runner, sampler, device)
+    scheduler = Scheduler(config, memory.pages, module.meta.get("long_after"))
+    engine = Engine(scheduler, runner, sampler, device)
     return LLM(engine, requests, config, module, report, memory)
 
 

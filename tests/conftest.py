@@ -35,12 +35,18 @@ def interpreter(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    # Triton 3.9 broadcasts a scalar comparison as integers, which its own stores then refuse.
+    # Triton 3.9 broadcasts a scalar comparison as integers, which it then refuses as a mask.
     def store(builder, pointers, values, mask, *others):
         mask = module.TensorHandle(mask.data.astype(bool), mask.dtype)
         return masked_store(builder, pointers, values, mask, *others)
 
+    def load(builder, pointers, mask, *others):
+        mask = module.TensorHandle(mask.data.astype(bool), mask.dtype)
+        return masked_load(builder, pointers, mask, *others)
+
+    masked_load = module.InterpreterBuilder.create_masked_load
     masked_store = module.InterpreterBuilder.create_masked_store
+    monkeypatch.setattr(module.InterpreterBuilder, "create_masked_load", load)
     monkeypatch.setattr(module, "_patch_lang_tensor", with_loop_bounds)
     monkeypatch.setattr(module.InterpreterBuilder, "create_masked_store", store)
 

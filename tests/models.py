@@ -135,7 +135,8 @@ def greedy(max_tokens=6, **others):
 @torch.no_grad()
 def reference_logprobs(model, ids):
     """Transformers' eager, unbatched, uncached forward pass."""
-    logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+    ids = torch.tensor([ids], device=model.device)
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
     return logits[0].float().log_softmax(-1).cpu()
 
 

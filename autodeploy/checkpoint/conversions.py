@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
     Concatenate,
     MergeModulelist,
     WeightConverter,
@@ -17,7 +18,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from autodeploy.checkpoint.recipes import Concatenated, Recipe, Stacked
+from autodeploy.checkpoint.recipes import Computed, Concatenated, Recipe, Stacked
 from autodeploy.errors import CheckpointError, UnsupportedModelError
 
 LAST_NUMBER = re.compile(r"\.(\d+)\.(?!.*\.\d+\.)")
@@ -40,11 +41,15 @@ def converted_recipes(
         sources[name][pattern].append(replace(recipe, dtype=state.get(name, recipe).dtype))
 
     converter_of = {pattern: entry for entry in converters for pattern in entry.source_patterns}
-    recipes = {}
+    recipes: dict[str, Recipe] = {}
     for name, by_pattern in sources.items():
         first, *others = (recipe for group in by_pattern.values() for recipe in group)
         if name in state and None not in by_pattern:
-            recipes[name] = _convert(converter_of[next(iter(by_pattern))], by_pattern, state[name])
+            converter = converter_of[next(iter(by_pattern))]
+            if [type(operation) for operation in converter.operations] == [Chunk]:
+                recipes |= _chunks(converter, name, first)
+            else:
+                recipes[name] = _convert(converter, by_pattern, state[name])
         elif name in state and others:
             raise CheckpointError(f"the checkpoint has both {first.name} and {others[0].name}")
         else:
@@ -60,7 +65,7 @@ def _convert(converter: Any, by_pattern: Mapping[Any, list[Recipe]], wanted: Ten
             if type(operation) is MergeModulelist and operation.dim == 0:
                 groups = [[_stack(group, len(wanted))] for group in groups]
             elif type(operation) is Concatenate:
-                parts = (recipe for group in groups for recipe in group)
+                parts = (recipe for group in groups for recipe in sorted(group, key=_by_number))
                 groups = [[Concatenated.of(*parts, dim=operation.dim)]]
             else:
                 raise UnsupportedModelError(
@@ -70,6 +75,26 @@ def _convert(converter: Any, by_pattern: Mapping[Any, list[Recipe]], wanted: Ten
     except ValueError as error:
         raise CheckpointError(str(error)) from error
     return groups[0][0]
+
+
+def _by_number(shard: Recipe) -> tuple[int, str]:
+    return len(shard.name), shard.name
+
+
+def _chunks(converter: Any, name: str, whole: Recipe) -> dict[str, Recipe]:
+    """Equal parts of one stored tensor. `name` is the first's."""
+    targets, dim, shape = converter.target_patterns, converter.operations[0].dim, list(whole.shape)
+    shape[dim] //= len(targets)
+    return {
+        name.replace(targets[0], target): Computed.of(
+            _chunk, tuple(shape), whole.dtype, whole, arguments=(len(targets), dim, index)
+        )
+        for index, target in enumerate(targets)
+    }
+
+
+def _chunk(whole: Tensor, count: int, dim: int, index: int) -> Tensor:
+    return whole.chunk(count, dim)[index]
 
 
 def _stack(group: list[Recipe], count: int) -> Recipe:

@@ -109,7 +109,7 @@ TABLE = (
     ),
     Row(
         _passes(
-            "build_model export_to_gm cleanup_* match_repeat_kv match_eager_attention "
+            "build_model export_to_gm cleanup_* match_repeat_kv "
             "match_grouped_attention* match_attention_layout "
             "match_sdpa_to_torch_attention"
         ),
@@ -153,10 +153,7 @@ TABLE = (
         "`fuse_gemms` merges linear layers that have one input",
     ),
     Row(
-        _passes(
-            "insert_cached_ssm_attention insert_cached_causal_conv insert_cached_*delta_rule "
-            "fuse_mamba_a_log fuse_causal_conv_activation"
-        ),
+        _passes("insert_cached_*delta_rule fuse_mamba_a_log fuse_causal_conv_activation"),
         "ignored",
         "the passes of the cache_init stage give each stateful op its cache",
     ),

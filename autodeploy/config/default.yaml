@@ -36,20 +36,28 @@ transforms:
   quantize_weights: {}
   match_linear_pattern: {}
   match_rmsnorm_pattern: {}
+  match_gated_rmsnorm_pattern: {}
   match_rope_pattern: {}
   match_gelu_pattern: {}
   match_swiglu_pattern: {}
   match_nvfp4_swiglu_pattern: {}
   match_moe_pattern: {}
   simplify_layout: {}
+  match_eager_attention: {}
   # cache_init
   insert_cached_mla_attention: {}
   insert_cached_attention: {}
   set_cache_dtype: {}
+  insert_cached_sparse_attention: {}
+  insert_cached_causal_conv: {}
+  insert_cached_ssm_attention: {}
+  insert_request_lengths: {}
   # fusion
   tabulate_positions: {}
   fold_mla_prologue: {}
   fuse_moe: {}
+  fold_delta_gates: {}
+  precompute_weights: {}
   multi_stream_moe: {enabled: false}
   multi_stream_mla_attn: {enabled: false}
   fuse_swiglu: {}

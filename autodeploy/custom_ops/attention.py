@@ -16,6 +16,7 @@ class AttentionOptions(NamedTuple):
     window: int | None = None  # a token sees this many tokens, itself included
     chunk: int | None = None  # a token sees only its own chunk of this many positions
     softcap: float | None = None
+    slopes: tuple[float, ...] | None = None  # ALiBi: what each head loses per token of distance
 
     def first_visible(self, positions: Positions) -> Positions:
         """The earliest position that a token at each of `positions` attends to."""
@@ -53,6 +54,9 @@ def masked_attention(
     scores = q.float() @ k.mT * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
+    if options.slopes is not None:  # a query's own key is the last that it sees
+        distances = mask.sum(-1, keepdim=True) - mask.cumsum(-1)
+        scores = scores - scores.new_tensor(options.slopes)[:, None, None] * distances
     scores = scores.masked_fill(~mask, -torch.inf)
     if sinks is not None:
         scores = torch.cat((scores, sinks.float()[:, None, None].expand(*q.shape[:-1], 1)), -1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.registry import Operand, custom_op
+from autodeploy.custom_ops.registry import Operand, custom_op, triton_implementation
 
 
 class Rotation(NamedTuple):
@@ -16,7 +16,9 @@ class Rotation(NamedTuple):
     interleaved: bool  # pairs are (2i, 2i + 1) rather than (i, i + rotary / 2)
 
 
-@custom_op(fake=lambda args: args["x"].new_empty(args["x"].shape))
+@custom_op(
+    triton_implementation("kernels.rope"), fake=lambda args: args["x"].new_empty(args["x"].shape)
+)
 def rope(x: Tensor, rotation: Rotation) -> Tensor:
     """Rotate `x`, of shape [1, tokens, heads, head_dim]."""
     rotary = rotation.cos.shape[-1]

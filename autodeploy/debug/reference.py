@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from autodeploy.checkpoint.binding import random_recipes, stored_recipes
 from autodeploy.checkpoint.recipes import Dequantized, Recipe, Transposed
 from autodeploy.debug.builds import variant
 from autodeploy.debug.requests import Request
 from autodeploy.deploy import Build
-from autodeploy.export.skeleton import build_skeleton
+from autodeploy.export.skeleton import auto_class, build_skeleton
+from autodeploy.export.stand_ins import plain_torch_functions
 from autodeploy.graph.nodes import recipe
 
 MARGIN = 1.5  # in 16 bits, over the error of plain torch
@@ -50,9 +51,9 @@ def load_reference(build: Build, dtype: torch.dtype) -> PreTrainedModel:
             weight.data = weight.data.to(dtype)
     elif borrowed_weights(build):
         with device:
-            model = AutoModelForCausalLM.from_config(config, **options)
+            model = auto_class(config).from_config(config, **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, **options)
+        model = auto_class(config).from_pretrained(checkpoint.folder, config=config, **options)
     if borrowed_weights(build):
         state = model.state_dict()
         for name, weight in _recipes(build).items():
@@ -100,7 +101,9 @@ def reference_logits(model: PreTrainedModel, requests: list[Request]) -> Tensor:
     for request in requests:
         ids = torch.tensor([request.ids], device=model.device)
         tail = [position - len(request.ids) for position in request.positions]
-        output = model(input_ids=ids, use_cache=False, return_dict=True, logits_to_keep=-tail[0])
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        with plain_torch_functions(model):
+            output = model(**inputs, use_cache=False, return_dict=True, logits_to_keep=-tail[0])
         rows.append(output.logits[0, tail].float().cpu())
     return torch.cat(rows)
 

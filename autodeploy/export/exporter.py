@@ -63,7 +63,8 @@ def export_model(checkpoint: Checkpoint, settings: Config, dtype: torch.dtype) -
 
 
 def _max_seq_len(checkpoint: Checkpoint, requested: int | None) -> int:
-    limit = getattr(checkpoint.config.get_text_config(), "max_position_embeddings", None)
+    config = checkpoint.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     if not limit or limit < 0:
         return requested or UNSTATED_MAX_SEQ_LEN
     if requested and requested > limit:

@@ -55,6 +55,7 @@ class Sequence:
         # Owned by the scheduler.
         self.computed = 0  # tokens whose K and V a launched step has written or will write
         self.pages = array("q")
+        self.slot = 0  # where recurrent layers keep its state, while it runs
         self.page_hashes: list[bytes] = []
         self.published = 0  # leading pages that have been offered for reuse
         self.reused: int | None = None  # tokens found in the prefix cache when first admitted

@@ -11,6 +11,7 @@ import tempfile
 
 import torch
 import triton
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from autodeploy import build_graph
@@ -22,6 +23,7 @@ from autodeploy.custom_ops.kernels.sampling import pick_tokens
 from autodeploy.custom_ops.penalise import History
 from autodeploy.custom_ops.pick_tokens import Draw
 from autodeploy.custom_ops.step import StepShape
+from autodeploy.runtime.states import States
 from autodeploy.runtime.step_buffer import StepBuffer
 
 
@@ -40,20 +42,24 @@ def compile_instead_of_launching(capability, compiled):
 
 def run_steps(folder, capability, *assignments):
     meta = torch.device("meta")
-    settings = {"model_kwargs": {"num_hidden_layers": 2}, "max_seq_len": 4096}
+    hybrid = "linear_attention" in getattr(AutoConfig.from_pretrained(folder), "layer_types", ())
+    settings = {"model_kwargs": {"num_hidden_layers": 4 if hybrid else 2}, "max_seq_len": 4096}
     graph, _ = build_graph(
         folder, [*map(parse_assignment, assignments)], capability=divmod(capability, 10), **settings
     )
     sites = graph.meta["attention_sites"]
     caches = [torch.empty(2, *s.page_shape(32), dtype=s.cache_dtype, device=meta) for s in sites]
+    states = States(graph.meta.get("state_sites", []), 256, meta)
+    memories = (caches, states.tensors) if hybrid else (caches,)
     buffer = StepBuffer(StepShape(2048, 256, 256, 8), 256, 1, 32, meta)
     shapes = StepShape(1, 1, 1, 0), StepShape(16, 16, 16, 8), StepShape(2048, 1, 0, 1)
     for shape in shapes:
         inputs, paging = buffer.views(shape)
         step = buffer.stage([], shape, paging)
         step.plan = Planner(sites, 32, 256, meta).plan(step, captured=True)
+        states.stage([], step)
         logits = graph(
-            inputs.token_ids[None], inputs.positions[None], inputs.logit_rows, step, caches
+            inputs.token_ids[None], inputs.positions[None], inputs.logit_rows, step, *memories
         )
     token_floors(logits[0], torch.empty(1, 4, device=meta))
     floats = torch.empty(1, device=meta)

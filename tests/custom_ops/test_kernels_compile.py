@@ -18,6 +18,7 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8
     [
         ("qwen3-0.6b", 90, []),
         ("glm-4.7-flash", 90, []),
+        ("qwen3.5-4b", 90, []),
         ("qwen3-30b-a3b", 86, []),
         ("llama-8b-nvfp4", 86, ["kv_cache_config.dtype=fp8"]),  # which has no FP8 type
         ("llama-8b-fp8", 100, []),
@@ -38,6 +39,7 @@ def test_kernels_compile_and_fit(model, capability, settings):
     families |= (
         {"route", "expert_up", "grouped"} if "3b" in model or "glm" in model else {"activation"}
     )
+    families |= {"conv", "scan", "chunk_scan", "gated_norm"} if "3.5" in model else set()
     assert {kernel["name"] for kernel in kernels} >= {f"{name}_kernel" for name in families}
     for kernel in kernels:
         assert kernel["waits_if_chained"], kernel

@@ -34,6 +34,7 @@ CASES = {
     "long_window": Case(options=AttentionOptions(0.2, window=100), sinks=True),
     "chunk": Case(options=AttentionOptions(0.2, chunk=12), rotary=32, interleaved=True),
     "softcap": Case(options=AttentionOptions(0.3, softcap=1.0)),
+    "alibi": Case(options=AttentionOptions(0.2, slopes=(0.5, 0.1, 0.02, 0.004)), sinks=True),
     "sinks": Case(sinks=True, norm=True),
     "head_24": Case(head_dim=24, norm=True, rotary=12),
     "head_80": Case(head_dim=80, rotary=80),
@@ -131,7 +132,9 @@ def test_triton_hands_a_long_prompt_to_sdpa_if_that_can_take_it(
 
 @pytest.mark.gpu
 @needs_flashinfer
-@pytest.mark.parametrize("name", [n for n, c in CASES.items() if c.head_dim in (64, 128, 256)])
+@pytest.mark.parametrize(
+    "name", [n for n, c in CASES.items() if c.head_dim in (64, 128, 256) and n != "alibi"]
+)
 def test_flashinfer(name):
     check("flashinfer", name, GPU, torch.bfloat16)
 

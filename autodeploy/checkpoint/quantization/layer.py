@@ -1,5 +1,6 @@
 """One quantized layer's stored tensors, checked as a reader takes them."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -20,14 +21,16 @@ class Layer:
         self.key, self._prefix, self._tensors, self._unread = key, prefix, tensors, unread
 
     def name(self, suffix: str) -> str:
-        return self._prefix + suffix
+        """The shards of a large table may share one scale."""
+        own, shared = self._prefix + suffix, re.sub(r"shard_\d+\.$", "", self._prefix) + suffix
+        return shared if own not in self._tensors and shared in self._tensors else own
 
     def find(self, suffix: str) -> Tensor | None:
         return self._tensors.get(self.name(suffix))
 
     def take(self, suffix: str, dtypes: Collection[torch.dtype], *shapes: Shape) -> Recipe:
         """The tensor as it is stored. It must have one of `dtypes`, and of `shapes` if any."""
-        name, tensor = self._prefix + suffix, self.find(suffix)
+        name, tensor = self.name(suffix), self.find(suffix)
         if tensor is None:
             stored = self._tensors[self.key].dtype
             raise CheckpointError(f"{self.key} is stored as {stored}, but there is no {name}")
@@ -54,7 +57,7 @@ class Layer:
             self._unread.pop(self._prefix + suffix, None)
 
     def misshapen(self, suffix: str, problem: str) -> CheckpointError:
-        name = self._prefix + suffix
+        name = self.name(suffix)
         return CheckpointError(f"{name} has shape {list(self._tensors[name].shape)}, but {problem}")
 
 

@@ -35,6 +35,8 @@ def _check_flashinfer(args: Arguments) -> str | None:
     head_dim, chunk = args["q"].shape[3], args["options"].chunk
     if head_dim not in (64, 128, 256):
         return f"it takes head sizes 64, 128 and 256, not {head_dim}"
+    if args["options"].slopes is not None:
+        return "it does not take ALiBi's slopes"
     if chunk is not None and chunk % args["cache"].shape[3]:
         return f"it needs tokens_per_block to divide the attention chunk of {chunk}"
     return _check_flashinfer_cache(args)

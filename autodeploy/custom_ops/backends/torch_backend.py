@@ -100,7 +100,7 @@ def paged_attention(
         keys, values = (
             from_cache(F.embedding(key_rows, table), q.dtype) for table in (key_table, value_table)
         )
-        if sinks is None and options.softcap is None:
+        if sinks is None and options.softcap is None and options.slopes is None:
             attended = F.scaled_dot_product_attention(
                 queries, keys, values, mask, scale=options.scale, enable_gqa=True
             )

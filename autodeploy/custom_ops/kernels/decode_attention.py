@@ -36,7 +36,7 @@ def decode_kernel(
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
+    SLOPES: tl.constexpr, BLOCK_GROUP: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program attends one KV head's queries to one span of the sequence's cached tokens.
 
@@ -100,15 +100,19 @@ def decode_kernel(
         acc *= weight[:, None]
 
     visible = start + offsets[None, :] < end
-    peak, mass, acc = attend_tile(queries, keys, values, visible, peak, mass, acc, SCALE, SOFTCAP)
+    peak, mass, acc = attend_tile(
+        queries, keys, values, visible, peak, mass, acc,
+        heads[:, None], position - start - offsets[None, :], SCALE, SOFTCAP, SLOPES,
+    )  # fmt: skip
     for tile in range(start + BLOCK_KEYS, end, BLOCK_KEYS):
         keys, values = load_tile(
             cache, table, head, tile + offsets, end, True, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
         )
         visible = tile + offsets[None, :] < end
         peak, mass, acc = attend_tile(
-            queries, keys, values, visible, peak, mass, acc, SCALE, SOFTCAP
-        )
+            queries, keys, values, visible, peak, mass, acc,
+            heads[:, None], position - tile - offsets[None, :], SCALE, SOFTCAP, SLOPES,
+        )  # fmt: skip
     acc = acc / mass[:, None] * scales[1]
 
     out += (token * HEADS + head * GROUP) * HEAD_DIM

@@ -29,7 +29,7 @@ def prefill_kernel(
     PAGE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CHUNK: tl.constexpr, SOFTCAP: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, SEQUENCES: tl.constexpr,
-    PDL: tl.constexpr,
+    SLOPES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program replaces one head's block of queries with its attention output."""
     head = tl.program_id(0)
@@ -69,8 +69,9 @@ def prefill_kernel(
                 cache, table, kv_head, tile + offsets, end, False, KV_HEADS, PAGE, HEAD_DIM, BLOCK_D
             )
             peak, mass, acc = attend_tile(
-                queries, keys, values, None, peak, mass, acc, SCALE, SOFTCAP
-            )
+                queries, keys, values, None, peak, mass, acc,
+                head, position + rows - tile - offsets[None, :], SCALE, SOFTCAP, SLOPES,
+            )  # fmt: skip
     else:
         masked_from = first_visible(position, WINDOW, CHUNK)
     for tile in range(masked_from, end, BLOCK_KEYS):
@@ -81,8 +82,9 @@ def prefill_kernel(
         if WINDOW is not None or CHUNK is not None:
             visible &= tile + offsets[None, :] >= first_visible(position + rows, WINDOW, CHUNK)
         peak, mass, acc = attend_tile(
-            queries, keys, values, visible, peak, mass, acc, SCALE, SOFTCAP
-        )
+            queries, keys, values, visible, peak, mass, acc,
+            head, position + rows - tile - offsets[None, :], SCALE, SOFTCAP, SLOPES,
+        )  # fmt: skip
     _, v_scale = load_cache_scales(cache_scales, kv_head, KV_HEADS)
     tl.store(pointers, acc / mass[:, None] * v_scale, mask)
 

@@ -18,8 +18,8 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet 
 
 
 def option_arguments(options: AttentionOptions) -> dict[str, Any]:
-    scale, window, chunk, softcap = options
-    return {"SCALE": scale, "WINDOW": window, "CHUNK": chunk, "SOFTCAP": softcap}
+    scale, window, chunk, softcap, slopes = options
+    return {"SCALE": scale, "WINDOW": window, "CHUNK": chunk, "SOFTCAP": softcap, "SLOPES": slopes}
 
 
 @triton.jit
@@ -69,10 +69,16 @@ def load_tile(
 
 @triton.jit
 def attend_tile(
-    queries, keys, values, visible, peak, mass, acc, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
-):
+    queries, keys, values, visible, peak, mass, acc, heads, distances,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, SLOPES: tl.constexpr,
+):  # fmt: skip
     keys, values = from_cache(keys, queries.dtype), from_cache(values, queries.dtype)
     scores = to_scores(tl.dot(queries, tl.trans(keys), input_precision="ieee"), SCALE, SOFTCAP)
+    if SLOPES is not None:
+        slopes = heads * 0.0
+        for head in tl.static_range(len(SLOPES)):
+            slopes = tl.where(heads == head, SLOPES[head] * LOG2_E, slopes)
+        scores -= slopes * distances
     return fold_tile(scores, values, visible, peak, mass, acc)
 
 
