@@ -126,13 +126,15 @@ class Computed(Recipe):
     function: Callable[..., Tensor]
     sources: tuple[Recipe, ...]
     arguments: tuple[Any, ...]
+    # If a slice of the first source gives that slice of the result: its axis for each of ours.
+    axes: tuple[int, ...] = ()
 
     @staticmethod
     def of(
         function: Any, shape: tuple[int, ...], dtype: torch.dtype, *sources: Recipe,
-        arguments: tuple[Any, ...] = (),
+        arguments: tuple[Any, ...] = (), axes: tuple[int, ...] = (),
     ) -> "Computed":  # fmt: skip
-        return Computed(sources[0].name, shape, dtype, function, sources, arguments)
+        return Computed(sources[0].name, shape, dtype, function, sources, arguments, axes)
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         sources = [source.materialize(tensors, out.device) for source in self.sources]

@@ -55,7 +55,9 @@ def read_fp4(layer: Layer, suffix: str) -> Quantized:
         row_scales = Computed.of(
             _repeat_rows, (rows,), scale.dtype, scale, arguments=(rows, (rows,))
         )
-    words = Computed.of(pack_words, (rows, width // 8), torch.int32, codes, arguments=(True,))
+    words = Computed.of(
+        pack_words, (rows, width // 8), torch.int32, codes, arguments=(True,), axes=(0, 1)
+    )
     return Quantized(format, torch.float32, words, scales, None, row_scales)
 
 
@@ -63,12 +65,13 @@ def read_mxfp4_experts(layer: Layer) -> Quantized:
     """`_blocks` [experts, outputs, inputs / 32, 16] and `_scales`."""
     blocks = layer.take("blocks", BYTES, (None, None, None, 16))
     scales = layer.take("scales", BYTES, blocks.shape[:3])
-    words = Computed.of(_pack_blocks, (*blocks.shape[:2], 4 * blocks.shape[2]), torch.int32, blocks)
+    shape = (*blocks.shape[:2], 4 * blocks.shape[2])
+    words = Computed.of(_pack_blocks, shape, torch.int32, blocks, axes=(0, 1, 2))
     return Quantized(MXFP4, torch.float32, words, scales)
 
 
 def _as_bytes(stored: Recipe) -> Recipe:
-    return Computed.of(_bytes, stored.shape, torch.uint8, stored)
+    return Computed.of(_bytes, stored.shape, torch.uint8, stored, axes=(0, 1))
 
 
 def _bytes(x: Tensor) -> Tensor:

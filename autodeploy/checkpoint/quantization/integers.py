@@ -38,7 +38,7 @@ def read_awq(layer: Layer, declared: Declared | None) -> Quantized:
     rows, width = 8 * stored.shape[1], stored.shape[0]
     if width % 8:
         raise layer.misshapen("qweight", "INT4 holds rows in whole words of 8 columns")
-    words = Computed.of(_awq_words, (rows, width // 8), torch.int32, stored)
+    words = Computed.of(_awq_words, (rows, width // 8), torch.int32, stored, axes=(1, 0))
     return _with_transposed_scales(layer, declared, words, "awq")
 
 
@@ -86,7 +86,8 @@ def _int4(
             raise CheckpointError(f"{layer.name(index_suffix)} does not make groups of {group}")
         if reordered or not torch.equal(index, groups):  # one name, so that equal orders are equal
             order = Constant.of("column_order", columns.int())
-    codes = Computed.of(_repack, words.shape, torch.int32, words, *([order] if order else []))
+    sources = [words, order] if order else [words]  # reordered columns are never sliced
+    codes = Computed.of(_repack, words.shape, torch.int32, *sources, axes=(0, 1))
     return Quantized(Format("int4", group), torch.float32, codes, scales, zeros, None, order)
 
 
