@@ -5,7 +5,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -38,7 +39,7 @@ Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
 
 # torch.export keeps its state in globals, and each memory plan must see the models before it.
-_BUILDING = threading.RLock()
+BUILDING = threading.RLock()
 
 
 def auto_deploy(
@@ -53,12 +54,13 @@ def auto_deploy(
     `config` names YAML files that override `default.yaml` in order, and `settings` override those.
     `tokenizer` is a transformers tokenizer to use in place of the checkpoint's.
     """
-    build = Build(model, Pipeline(Layers(config, settings)))
-    if tokenizer is None:
-        tokenizer = build.checkpoint.load_tokenizer(build.pipeline.config)
-    elif not hasattr(tokenizer, "apply_chat_template"):
-        raise ConfigError(f"tokenizer takes a transformers tokenizer, not {tokenizer!r:.80}")
-    return build.serve(build.pipeline, tokenizer)
+    pipeline = Pipeline(layers := Layers(config, settings))
+    if pipeline.config.world_size > 1:
+        from autodeploy.ranks import deploy_ranks
+
+        return deploy_ranks(model, layers, pipeline, tokenizer)
+    build = Build(model, pipeline)
+    return build.serve(pipeline, build.tokenizer(tokenizer))
 
 
 def build_graph(
@@ -91,7 +93,7 @@ class Build:
     ) -> None:
         self.pipeline = pipeline
         if capability is None:
-            self.target = _choose_target(pipeline.config)
+            self.target = choose_target(pipeline.config)
         else:
             self.target = Target(torch.device("cuda"), capability)
         self.checkpoint = open_checkpoint(model, pipeline.config)
@@ -99,21 +101,28 @@ class Build:
 
     @functools.cached_property
     def exported(self) -> Exported:
-        with _BUILDING:
+        with BUILDING:
             start = time.perf_counter()
             exported = export_model(self.checkpoint, self.pipeline.config, self.dtype)
             self.export_seconds = time.perf_counter() - start
         return exported
 
+    def tokenizer(self, given: Any) -> Any:
+        if given is None:
+            return self.checkpoint.load_tokenizer(self.pipeline.config)
+        if not hasattr(given, "apply_chat_template"):
+            raise ConfigError(f"tokenizer takes a transformers tokenizer, not {given!r:.80}")
+        return given
+
     def rewrite(self, pipeline: Pipeline, *observers: Observer) -> tuple[GraphModule, Report]:
-        with _BUILDING:
+        with BUILDING:
             report = Report()
             module, observers = _fresh_graph(self.exported, pipeline.config, *observers)
             pipeline.run(module, self.exported, self.target, report, observers=observers)
         return module, report
 
     def serve(self, pipeline: Pipeline, tokenizer: Any = None) -> LLM:
-        with _BUILDING:
+        with BUILDING:
             generation_config = self.checkpoint.generation_config
             return deploy(self.exported, pipeline, self.target, tokenizer, generation_config)
 
@@ -122,27 +131,69 @@ def deploy(
     exported: Exported, pipeline: Pipeline, target: Target, tokenizer: Any, generation_config: Any
 ) -> LLM:
     """Serve an exported model, which is left as it is for other pipelines."""
-    config, device, max_seq_len = pipeline.config, target.device, exported.max_seq_len
-    (module, observers), report = _fresh_graph(exported, config), Report()
-    with on_device(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        pipeline.run(module, exported, target, report, WEIGHT_FREE_STAGES, observers)
-        memory = plan_memory(module, config, max_seq_len, device, available_memory(device))
-        logger.info("%s, %s", device, memory)
-        config = memory.fit(config)
-        whole_prompt_tokens = None if config.enable_chunked_prefill else config.max_num_tokens
-        limits = Limits(exported.vocab_size, max_seq_len, memory.tokens, whole_prompt_tokens)
-        requests = RequestBuilder(Text(tokenizer), limits, generation_config)
-        pipeline.run(module, exported, target, report, set(Stage) - WEIGHT_FREE_STAGES, observers)
+    if pipeline.config.world_size > 1:
+        raise ConfigError("this runs in one process, so world_size must be 1")
+    built = Deployment(exported, pipeline, target, available_memory(target.device))
+    requests = built.requests(tokenizer, generation_config)
+    built.load()
+    built.start()
+    return built.llm(
+        Engine(built.scheduler(), built.runner, built.sampler, target.device), requests
+    )
 
-        runner = Runner(module, config, memory.pages, max_seq_len, device)
-        logits = value(module.graph.output_node().all_input_nodes[0])
-        sampler = Sampler(runner.buffer.samples, logits.dtype)
-        if device.type == "cuda":
-            with torch.inference_mode():  # as in the engine, or Inductor would compile again
-                sampler.warm_up(runner.warm_up())
-    scheduler = Scheduler(config, memory.pages, module.meta.get("long_after"))
-    engine = Engine(scheduler, runner, sampler, device)
-    return LLM(engine, requests, config, module, report, memory)
+
+class Deployment:
+    """One device's graph on its way to an engine. It is planned, then loaded and started."""
+
+    def __init__(
+        self, exported: Exported, pipeline: Pipeline, target: Target, available: int, rank: int = 0
+    ) -> None:
+        self._exported, self._pipeline, self._target = exported, pipeline, target
+        config, device = pipeline.config, target.device
+        (self.module, self._observers), self.report = _fresh_graph(exported, config), Report()
+        self.module.meta["rank"] = rank
+        self._run_passes(WEIGHT_FREE_STAGES)
+        self.memory = plan_memory(self.module, config, exported.max_seq_len, device, available)
+        logger.info("%s, %s", device, self.memory)
+        self.config = self.memory.fit(config)
+
+    def requests(self, tokenizer: Any, generation_config: Any) -> RequestBuilder:
+        config, exported = self.config, self._exported
+        whole_prompt = None if config.enable_chunked_prefill else config.max_num_tokens
+        limits = Limits(exported.vocab_size, exported.max_seq_len, self.memory.tokens, whole_prompt)
+        return RequestBuilder(Text(tokenizer), limits, generation_config)
+
+    def load(self) -> None:
+        self._run_passes(set(Stage) - WEIGHT_FREE_STAGES)
+
+    def start(self) -> None:
+        """Allocate the caches, compile the kernels and capture the CUDA graphs."""
+        module, device, max_seq_len = self.module, self._target.device, self._exported.max_seq_len
+        with _building_on(device):
+            self.runner = Runner(module, self.config, self.memory.pages, max_seq_len, device)
+            logits = value(module.graph.output_node().all_input_nodes[0])
+            self.sampler = Sampler(self.runner.buffer.samples, logits.dtype)
+            if device.type == "cuda":
+                with torch.inference_mode():  # as in the engine, or Inductor would compile again
+                    self.sampler.warm_up(self.runner.warm_up())
+
+    def scheduler(self) -> Scheduler:
+        return Scheduler(self.config, self.memory.pages, self.module.meta.get("long_after"))
+
+    def llm(self, engine: Engine, requests: RequestBuilder) -> LLM:
+        return LLM(engine, requests, self.config, self.module, self.report, self.memory)
+
+    def _run_passes(self, stages: Container[Stage]) -> None:
+        with BUILDING, _building_on(self._target.device):
+            self._pipeline.run(
+                self.module, self._exported, self._target, self.report, stages, self._observers
+            )
+
+
+@contextmanager
+def _building_on(device: torch.device) -> Iterator[None]:
+    with on_device(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _fresh_graph(
@@ -157,7 +208,7 @@ def _fresh_graph(
     return module, observers
 
 
-def _choose_target(config: Config) -> Target:
+def choose_target(config: Config) -> Target:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if config.device == "cpu" or (config.device == "auto" and not gpus):
         return Target(torch.device("cpu"))

@@ -25,7 +25,6 @@ STAGES = (
     "factory", "export", "post_export", "pattern_matcher", "sharding", "weight_load",
     "post_load_fusion", "fusion", "cache_init", "visualize", "compile",
 )  # fmt: skip
-ONE_DEVICE = "a model runs on one device, which `device` chooses"
 
 
 def _passes(names: str) -> str:
@@ -38,6 +37,7 @@ TABLE = (
         "renamed",
         "kv_cache_config.free_gpu_memory_fraction",
     ),
+    Row("tensor_parallel_size", "renamed", "world_size"),
     Row("kv_cache_dtype", "renamed", "kv_cache_config.dtype"),
     Row("attn_page_size", "renamed", "kv_cache_config.tokens_per_block"),
     Row(
@@ -57,7 +57,6 @@ TABLE = (
         ("AutoModelForCausalLM", "AutoModelForImageTextToText"),
     ),
     Row("mode", "accepted", "the whole model is always exported", ("graph",)),
-    Row("world_size tensor_parallel_size", "accepted", ONE_DEVICE, (0, 1)),
     Row("transforms.*.stage", "accepted", "`before` and `after` move a pass in its stage", STAGES),
     Row(
         _passes(
@@ -127,9 +126,9 @@ TABLE = (
         "`tabulate_positions`, `fold_rope` and `fold_mla_prologue` speed up RoPE",
     ),
     Row(
-        _passes("*_sharding *sharding_* fuse_allreduce* fuse_collectives"),
+        _passes("detect_sharding.* *_sharding *sharding_* fuse_allreduce* fuse_collectives"),
         "ignored",
-        ONE_DEVICE,
+        "`detect_sharding` derives the plan from the graph, and adds the collectives",
     ),
     Row(
         _passes("quantize_*_* *_fp8* *_fp4* *_nvfp4* *_mxfp4*"),

@@ -1,6 +1,7 @@
 # Every setting with its default. docs/configuration.md describes them.
 
 device: auto
+world_size: 1
 dtype: auto
 quantization: null
 host_embeddings: []
@@ -44,6 +45,8 @@ transforms:
   match_moe_pattern: {}
   simplify_layout: {}
   match_eager_attention: {}
+  # sharding
+  detect_sharding: {}
   # cache_init
   insert_cached_mla_attention: {}
   insert_cached_attention: {}

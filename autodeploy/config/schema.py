@@ -18,6 +18,10 @@ def _dtype_name(value: object) -> str:
 
 
 Count = Annotated[int, BeforeValidator(_reject_bool), Field(gt=0)]
+# AutoDeploy writes 0 or null for one process.
+WorldSize = Annotated[
+    Count, Field(le=256), BeforeValidator(lambda value: 1 if value in (0, None) else value)
+]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), BeforeValidator(str)]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 CacheDtype = Annotated[
@@ -50,6 +54,7 @@ class CudaGraphConfig(Section):
 
 class Config(Section):
     device: Device
+    world_size: WorldSize
     dtype: Dtype
     quantization: Literal["fp8", "nvfp4"] | None
     host_embeddings: list[str]

@@ -35,6 +35,8 @@ def fold(
     biased = experts.up_bias or experts.down_bias
     if biased or (experts.activation, experts.gated, experts.limit) != (activation, gated, None):
         raise Decline("the routed experts have biases or another activation")
+    if experts.first is not None:
+        raise Decline("the routed experts are split by rank")
     if value(router.weight).shape[0] + router.shared != value(experts.up).shape[0]:
         raise Decline("the router does not have one output for each expert")
     pairs = (experts.up, up), (experts.down, down)

@@ -5,13 +5,14 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from autodeploy.custom_ops import add_rms_norm, gated_activation, linear, moe, rms_norm, select_rows
+from autodeploy.custom_ops.collectives import COLLECTIVES
 from autodeploy.graph.nodes import calls, is_pointwise, static_shape, token_axis, value
 from autodeploy.transforms import Job, Stage, register_pass
 
 aten = torch.ops.aten
 
 ROW_WISE = (
-    linear, moe, rms_norm, add_rms_norm, gated_activation, operator.getitem,
+    linear, moe, rms_norm, add_rms_norm, gated_activation, operator.getitem, *COLLECTIVES,
     aten.linear.default, aten.layer_norm.default, aten.to.dtype,
 )  # fmt: skip
 

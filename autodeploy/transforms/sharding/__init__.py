@@ -1,0 +1,1 @@
+"""The pass that leaves each rank its share of the model."""
