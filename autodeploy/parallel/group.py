@@ -23,6 +23,9 @@ BEAT = timedelta(seconds=1)
 ABORT_SECONDS = 3
 FRAME = 4096  # bytes: a message that fits takes one exchange, and any other two
 
+# torch enters a backend in a global table on its first collective, and takes no lock for that.
+_FIRST_USE = threading.Lock()
+
 
 class Group:
     """One rank's connections: for the graph's tensors, for messages, and for a heartbeat."""
@@ -130,11 +133,14 @@ class Group:
     def _connect(self, store: dist.Store, name: str, timeout: timedelta, loopback: bool) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         place = dist.PrefixStore(name, store), self.rank, self.size
-        if not loopback:
-            return gloo(*place, timeout)
-        options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
-        return gloo(*place, options)
+        if loopback:
+            options = gloo._Options()
+            options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+        backend = gloo(*place, options if loopback else timeout)
+        with _FIRST_USE:
+            first = backend.allreduce([torch.zeros(1)])
+        first.wait()
+        return backend
 
     def _start_nccl(self, store: dist.Store, loopback: bool) -> None:
         if loopback:
