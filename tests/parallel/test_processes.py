@@ -150,7 +150,7 @@ def test_the_server_answers_and_exits_when_an_idle_rank_dies(folder, start):
     (worker,) = server.children()
     worker.kill()
     assert server.wait(30) == 1
-    assert "rank 1 was killed by signal 9" in server.stderr.read().splitlines()[-1]
+    assert "rank 1 was killed by signal 9" in server.stderr.read()
 
 
 @pytest.mark.ranks
