@@ -30,6 +30,16 @@ class Experts(NamedTuple):
     # With a limit, the activation is gate * sigmoid(alpha * gate) * (up + 1) on clamped inputs.
     limit: float | None = None
     alpha: float = 1.0
+    first: int | None = None  # if other ranks hold other experts, the number of this one's first
+
+
+def own_choices(ids: Tensor, weights: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Choices in this rank's numbers. Another rank's expert becomes the first, with no weight."""
+    if experts.first is None:
+        return ids, weights
+    ids = ids - experts.first
+    own = (ids >= 0) & (ids < experts.up.shape[0])
+    return ids * own, weights * own
 
 
 def choices_per_token(args: Arguments) -> int:
@@ -92,6 +102,7 @@ def mix(
     if router is not None:
         ids, weights = route(rows, router)
     assert ids is not None and weights is not None
+    ids, weights = own_choices(ids, weights, experts)
     product = grouped_by_expert(ids, multiply)
     hidden = product(rows, experts.up, experts.up_bias)
     if experts.limit is None:

@@ -89,7 +89,7 @@ def json_schema(pipeline: Pipeline) -> dict[str, Any]:
             own["properties"][option.name]["description"] = option.meaning
         definitions[key := PassOptions.__name__ if model is PassOptions else entry.name] = own
         passes[entry.name] = {"$ref": f"#/$defs/{key}", "description": entry.doc}
-        _as_section(own, {}, ("transforms", "*"), definitions)
+        _as_section(own, {}, ("transforms", entry.name), definitions)
     # Any other pass may be a plugin's.
     schema["properties"]["transforms"] = {"type": ["object", "null"], "properties": passes}
     schema["properties"]["attn_backend"]["enum"].append("trtllm")
@@ -115,6 +115,7 @@ def _as_section(
             setting["default"] = defaults[name]
     for row in (row for row in TABLE if row.effect != "refused"):
         for *parents, key in (pattern.split(".") for pattern in row.keys.split()):
-            if len(parents) == len(path) and parents[:1] == list(path[:1]):
+            alike = len(path) if key == "*" else 1  # only one pass takes any option
+            if len(parents) == len(path) and parents[:alike] == list(path[:alike]):
                 about = {"description": f"AutoDeploy's key, {row.effect} here: {row.text}"}
                 schema.setdefault("patternProperties", {})[f"^{key.replace('*', '.*')}$"] = about

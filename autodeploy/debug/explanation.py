@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import BaseModel, Field, SkipValidation
 from torch.fx import GraphModule, Node
 
-from autodeploy.config import Layers
+from autodeploy.config import Config, Layers
 from autodeploy.config.layers import Source
+from autodeploy.custom_ops.collectives import all_gather, all_reduce
 from autodeploy.custom_ops.registry import OPS, Target
 from autodeploy.debug.builds import title
 from autodeploy.debug.gpus import find_gpu
@@ -20,7 +21,7 @@ from autodeploy.debug.views import Views
 from autodeploy.deploy import Build, Model
 from autodeploy.errors import ConfigError
 from autodeploy.graph.listing import type_of
-from autodeploy.graph.nodes import fake_arguments, is_view, op_name, origin, recipe
+from autodeploy.graph.nodes import fake_arguments, is_view, op_name, origin, recipe, value
 from autodeploy.runtime.memory import MemoryPlan, available_memory, plan_memory
 from autodeploy.transforms import Pipeline
 from autodeploy.transforms.manager import EXPORT
@@ -65,6 +66,23 @@ class Choice:
     passed_over: dict[str, str]  # why each other backend was not chosen
 
 
+@dataclass
+class Exchanges:
+    """What one step's collectives carry, counted as the size of their results."""
+
+    ranks: int
+    collectives: int
+    bytes_per_token: int
+    bytes_per_logit_row: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.ranks} ranks, each with the kernels and the memory shown. A step has "
+            f"{self.collectives} collectives: {size(self.bytes_per_token)} for each token, and "
+            f"{size(self.bytes_per_logit_row)} for each row of logits"
+        )
+
+
 class Explanation(BaseModel, arbitrary_types_allowed=True):
     title: str
     export_seconds: float
@@ -72,6 +90,7 @@ class Explanation(BaseModel, arbitrary_types_allowed=True):
     passes: list[PassRun]
     layers: list[LayerKernels]  # one of each kind, then what is outside them
     backends: list[Choice]
+    exchanges: Exchanges | None  # None for one rank
     memory: MemoryPlan
     memory_problem: str | None  # why the model would not start
     views: SkipValidation[Views] = Field(exclude=True, repr=False)
@@ -92,7 +111,8 @@ class Explanation(BaseModel, arbitrary_types_allowed=True):
         for choice in self.backends:
             lines.append(f"{choice.op}: {choice.backend} x{choice.calls}")
             lines += [f"    not {name}: {reason}" for name, reason in choice.passed_over.items()]
-        sections += ["\n".join(lines), f"Memory\n{self.memory_problem or self.memory}"]
+        sections += ["\n".join(lines), *([f"Ranks\n{self.exchanges}"] if self.exchanges else [])]
+        sections.append(f"Memory\n{self.memory_problem or self.memory}")
         return "\n\n".join(sections)
 
     def _passes(self) -> str:
@@ -147,7 +167,7 @@ def explain_build(build: Build, available: int | None = None) -> Explanation:
     return Explanation(
         title=title(build), export_seconds=build.export_seconds, exported_ops=ops[EXPORT],
         passes=passes, layers=layers, backends=_choices(module, build.target), memory=memory,
-        memory_problem=problem, views=views,
+        memory_problem=problem, exchanges=_exchanges(module, pipeline.config), views=views,
     )  # fmt: skip
 
 
@@ -155,6 +175,17 @@ def _kernel(node: Node) -> Kernel:
     weights = sum(weight.nbytes for weight in map(recipe, node.all_input_nodes) if weight)
     about = op_name(node), backend_of(node), parts_of(node)
     return Kernel(*about, origin(node).module, type_of(node), weights)
+
+
+def _exchanges(module: GraphModule, config: Config) -> Exchanges | None:
+    if config.world_size == 1:
+        return None
+    sums, gathers = (
+        [value(node) for node in module.graph.find_nodes(op="call_function", target=op)]
+        for op in (all_reduce, all_gather)
+    )
+    rows = (sum(x.shape[-1] * x.dtype.itemsize for x in results) for results in (sums, gathers))
+    return Exchanges(config.world_size, len(sums) + len(gathers), *rows)
 
 
 def _choices(module: GraphModule, target: Target) -> list[Choice]:
@@ -179,7 +210,9 @@ def _memory(
 ) -> tuple[MemoryPlan, str | None]:
     device = build.target.device
     given = module, build.pipeline.config, build.exported.max_seq_len, device
-    available = available_memory(device) if available is None else available
+    if available is None:  # ranks on a CPU share its memory
+        sharing = build.pipeline.config.world_size if device.type == "cpu" else 1
+        available = available_memory(device) // sharing
     try:
         return plan_memory(*given, available), None
     except ConfigError as error:

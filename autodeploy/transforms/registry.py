@@ -25,6 +25,7 @@ ENTRY_POINTS = "autodeploy.plugins"
 
 class Stage(enum.IntEnum):
     PATTERN_MATCHER = enum.auto()
+    SHARDING = enum.auto()
     CACHE_INIT = enum.auto()
     FUSION = enum.auto()
     WEIGHT_LOAD = enum.auto()

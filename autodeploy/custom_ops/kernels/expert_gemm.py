@@ -126,14 +126,18 @@ def expert_gemms(
 ) -> Tensor:
     (tokens, top_k), (count, size, width) = ids.shape, experts.down.shape
     pairs = tokens * top_k
-    order, starts = (ids.new_empty(n, dtype=torch.int32) for n in (pairs, count + 1))
-    sort_kernel[(count,)](ids, order, starts, pairs, SORT_BLOCK, num_warps=8, **chained(pdl))
+    split = experts.first is not None  # then pairs with no weight sort last, and are left as zeros
+    ids = ids.masked_fill(weights == 0, count) if split else ids
+    order, starts = (ids.new_empty(n, dtype=torch.int32) for n in (pairs, count + split + 1))
+    sort_kernel[(count + split,)](
+        ids, order, starts, pairs, SORT_BLOCK, num_warps=8, **chained(pdl)
+    )
 
     def multiply(
         rows: Tensor, weight: Matrix, bias: Tensor | None, shares: Tensor | None, n: int,
         epilogue: tuple[object, ...],
     ) -> Tensor:  # fmt: skip
-        product, scales = rows.new_empty(pairs, n), None
+        product, scales = (rows.new_zeros if split else rows.new_empty)(pairs, n), None
         if pairs / count > FEW_PAIRS and (fp8 := fp8_weight(weight)):
             rows, scales = round_inputs(rows, fp8.format.group, pdl)
         m, columns, depth, warps, stages = grouped_tile(

@@ -9,7 +9,7 @@ from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
 from autodeploy.custom_ops.kernels.norm import prologue
 from autodeploy.custom_ops.kernels.routing import choose_experts
-from autodeploy.custom_ops.moe import Experts
+from autodeploy.custom_ops.moe import Experts, own_choices
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.routing import Router
 
@@ -38,7 +38,7 @@ def moe(
     if router is not None:
         ids, weights = choose_experts(logits.flatten(0, -2), router, pdl)
     assert ids is not None and weights is not None
-    ids, weights = ids.contiguous(), weights.contiguous()
+    ids, weights = own_choices(ids.contiguous(), weights.contiguous(), experts)
     if len(rows) == 1 or prefers_gemvs(ids.numel(), experts.up.shape[0]):
         out = expert_gemvs(rows, experts, ids, weights, norm, residual, pdl).view(x.shape)
     else:
