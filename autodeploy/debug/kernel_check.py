@@ -20,6 +20,7 @@ from autodeploy.progress import progress
 
 MEASURE = "relative L2 error against the op's reference"
 FLOAT32_ERROR = 1e-4
+FEW_TOKENS = 8  # no kernel rounds the inputs of so small a step to FP8
 
 
 def check_kernels(module: GraphModule, stepper: Stepper, phases: Phases) -> dict[Node, Check]:
@@ -49,11 +50,13 @@ class _Checker(Interpreter):
 
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self.errors: dict[tuple[Node, int, bool], list[tuple[float, float]]] = defaultdict(list)
+        self.errors: dict[tuple[Node, int, str], list[tuple[float, float]]] = defaultdict(list)
         self._own_caches: dict[int, tuple[Tensor, Tensor]] = {}
 
     def run(self, *inputs: Any, **options: Any) -> Any:
-        self._one_token = inputs[0].numel() == 1  # it has kernels of its own, so it is judged apart
+        # Steps of one, a few and many tokens have kernels of their own, so they are judged apart.
+        tokens = inputs[0].numel()
+        self._size = "one" if tokens == 1 else "few" if tokens <= FEW_TOKENS else "many"
         for cache in tree_leaves(inputs[CACHES:]):
             if id(cache) not in self._own_caches:
                 self._own_caches[id(cache)] = cache.clone(), cache.to(torch.float32, copy=True)
@@ -79,7 +82,7 @@ class _Checker(Interpreter):
 
         exact, rounded = by_reference(wide=True), by_reference(wide=False)
         result = node.target(**args)  # type: ignore[operator]
-        takes_fp8 = not self._one_token and any(format.fp8_inputs for format in formats_of(node))
+        takes_fp8 = self._size == "many" and any(format.fp8_inputs for format in formats_of(node))
         for index, found in enumerate(tree_leaves(result)):
             if not found.is_floating_point():  # a choice, which the ops after it are judged on
                 continue
@@ -88,7 +91,7 @@ class _Checker(Interpreter):
             own = relative_error(rounded[index], exact[index])
             allowed = max(MARGIN * own, MARGIN * one_rounding, FLOAT32_ERROR)
             error = relative_error(found, exact[index])
-            self.errors[node, index, self._one_token].append((error, allowed))
+            self.errors[node, index, self._size].append((error, allowed))
         return result
 
 

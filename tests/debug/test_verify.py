@@ -1,5 +1,6 @@
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from autodeploy import CheckpointError, ConfigError, verify
 from autodeploy.checkpoint.files import locate
 from autodeploy.checkpoint.recipes import Stored
+from autodeploy.custom_ops import linear, onednn
 from autodeploy.custom_ops.backends import torch_backend
-from autodeploy.custom_ops.registry import Support
+from autodeploy.custom_ops.registry import OPS, Implementation, Support
 from autodeploy.debug.requests import Stepper
+from autodeploy.formats import Format, Quantized
 from tests.models import PARTICULARS, SMALL, tiny_model
 from tests.quantization.fixtures import CHECKPOINTS
 
@@ -102,6 +105,20 @@ def test_a_kernel_that_is_wrong_for_one_token_in_one_dtype(saved, monkeypatch, m
     assert result.culprit.pass_name == "select_kernels"
     assert result.culprit.module == "model.layers.0.self_attn"
     assert "the torch kernel of `paged_attention`" in result.culprit.finding
+
+
+def test_fp8_inputs_excuse_no_error_in_a_small_batch(monkeypatch):
+    @functools.wraps(linear)
+    def wrong(x, weight, **parts):
+        is_hit = isinstance(weight, Quantized) and x.itemsize == 2 and 1 < x.shape[1] <= 8
+        return linear(x * 1.05 if is_hit else x, weight, **parts)
+
+    kernel = Implementation("onednn", onednn.__name__)  # for any weight
+    monkeypatch.setitem(OPS, linear, replace(OPS[linear], implementations=(kernel,)))
+    monkeypatch.setattr(onednn, "linear", wrong)
+    monkeypatch.setattr(Format, "fp8_inputs", True)  # as on a GPU
+    result = verify(CHECKPOINTS / "modelopt-fp8", device="cpu", dtype="bfloat16", layers=1)
+    assert failures(result) == ["linear: onednn"]
 
 
 def test_a_wrong_triton_kernel_is_named(saved, interpreter, monkeypatch):
