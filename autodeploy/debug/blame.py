@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from autodeploy.debug.builds import variant
-from autodeploy.debug.kernel_check import check_kernels
+from autodeploy.debug.kernel_check import MEASURE, check_kernels, raised
 from autodeploy.debug.ops import STEP, backend_of
 from autodeploy.debug.reference import ROUNDING, Check, Phases, Yardstick, load_reference
 from autodeploy.debug.requests import Stepper
@@ -45,6 +45,8 @@ class Culprit:
 
     @staticmethod
     def kernel(pass_name: str, node: Node, check: Check) -> "Culprit":
+        if check.measure != MEASURE:
+            return Culprit.at(pass_name, node, check.measure)
         kernel = f"the {backend_of(node)} kernel of `{op_name(node)}`"
         error = f"differs from the op's reference by {check.error:.1e}"
         return Culprit.at(pass_name, node, f"{kernel} {error}; {check.allowed:.1e} is allowed")
@@ -90,7 +92,7 @@ class Search:
         try:
             list(self._run(sketcher))
         except Exception as error:  # as above
-            return Culprit.at(name, sketcher.node, f"it raises {error!r:.200}")
+            return Culprit.at(name, sketcher.node, raised(error))
         if _has_kernels(module) and not had_kernels:
             for node, check in check_kernels(module, self._stepper, self._phases).items():
                 if not check.passed:

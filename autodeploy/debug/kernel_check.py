@@ -14,6 +14,7 @@ from autodeploy.custom_ops.registry import HALF_DTYPES
 from autodeploy.debug.ops import CACHES, backend_of, choices_of, formats_of, reference_of
 from autodeploy.debug.reference import MARGIN, Check, Phases, relative_error
 from autodeploy.debug.requests import Request, Stepper
+from autodeploy.errors import ConfigError
 from autodeploy.formats.codes import E4M3
 from autodeploy.graph.nodes import bind, defaults, op_name
 from autodeploy.progress import progress
@@ -27,17 +28,30 @@ def check_kernels(module: GraphModule, stepper: Stepper, phases: Phases) -> dict
     """The worst result of each node that has a kernel, in graph order."""
     checker = _Checker(module)
     with stepper.runner.interpreted_by(checker), progress("Checking kernels"):
-        for requests in phases.values():
-            stepper.logits([_shortened(request) for request in requests])
+        try:
+            for requests in phases.values():
+                stepper.logits([_shortened(request) for request in requests])
+        except ConfigError:
+            raise
+        except Exception as error:  # a wrong op may raise anything
+            return {checker.node: Check(_name(checker.node), raised(error), torch.nan, 0)}
     checks = defaultdict(list)
     for (node, *_), steps in checker.errors.items():
         error, allowed = map(statistics.fmean, zip(*steps, strict=True))
-        checks[node].append(Check(f"{op_name(node)}: {backend_of(node)}", MEASURE, error, allowed))
+        checks[node].append(Check(_name(node), MEASURE, error, allowed))
     return {node: max(found, key=severity) for node, found in checks.items()}
 
 
 def severity(check: Check) -> tuple[bool, float]:
-    return not check.passed, check.error / check.allowed
+    return not check.passed, check.error / (check.allowed or 1)
+
+
+def raised(error: Exception) -> str:
+    return f"it raises {error!r:.200}"
+
+
+def _name(node: Node) -> str:
+    return f"{op_name(node)}: {backend_of(node)}"
 
 
 def _shortened(request: Request) -> Request:
@@ -50,6 +64,7 @@ class _Checker(Interpreter):
 
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
+        self.extra_traceback = False  # `node` says where an error came from
         self.errors: dict[tuple[Node, int, str], list[tuple[float, float]]] = defaultdict(list)
         self._own_caches: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -63,6 +78,7 @@ class _Checker(Interpreter):
         return super().run(*inputs, **options)
 
     def run_node(self, node: Node) -> Any:
+        self.node = node
         if "implementation" not in node.meta or not (reference := reference_of(node)):
             return super().run_node(node)
         args = bind(node.target, *self.fetch_args_kwargs_from_env(node))

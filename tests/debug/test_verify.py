@@ -73,6 +73,13 @@ def test_a_wrong_pass_in_any_stage_is_named_with_its_node(saved, name, place, mo
     assert result.culprit.finding.startswith("it raises") == (name == "crash")
 
 
+def test_an_op_that_raises_is_named_when_kernels_are_checked_too(saved):
+    fault = planted("crash", after="fuse_swiglu")
+    result = verify(saved(), kv_cache_config={"dtype": "fp8"}, **fault)
+    assert failures(result) == [*PHASES, "one_token_only: reference"]
+    assert result.culprit.pass_name == "crash"
+
+
 def test_a_fault_in_16_bits_is_located_in_float32(saved):
     result = verify(saved(), dtype="bfloat16", **planted("wrong_gelu", after="fuse_swiglu"))
     assert failures(result) == PHASES
