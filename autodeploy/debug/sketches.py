@@ -54,6 +54,8 @@ class Sketcher(Interpreter):
         result = super().run_node(node)
         example = node.meta.get("val") if node.op == "call_function" else None
         if isinstance(example, Tensor) and (axis := token_axis(example)) is not None:
+            if (given := getattr(result, "dtype", result)) != example.dtype:
+                raise TypeError(f"the result is {given}, but the graph expects {example.dtype}")
             selected = example.shape[axis].node.expr.has(self._rows)  # type: ignore[attr-defined]
             weights = self._by_row if selected else self._by_token
             _add(self.sketches, node, result.movedim(axis, 0), weights)

@@ -54,3 +54,14 @@ def one_token_only(x):
 def crash(job):
     node = site(job, linear, "layers.1.mlp")
     amend(job, node, x=job.edit.at(node).call(one_token_only, arguments(node)["x"]))
+
+
+@custom_op(fake=lambda args: args["x"])
+def widen(x):
+    return x.double()
+
+
+@register_pass(Stage.FUSION)
+def wrong_dtype(job):
+    node = site(job, linear, "layers.1.mlp")
+    amend(job, node, x=job.edit.at(node).call(widen, arguments(node)["x"]))

@@ -62,6 +62,7 @@ def test_the_phases_are_what_their_names_say(saved, monkeypatch):
         ("rounded_weight", {}, "1.mlp", "linear", PHASES),
         ("wrong_offset", {}, "1.self_attn", "linear", PHASES),
         ("crash", {"after": "fuse_swiglu"}, "1.mlp", "one_token_only", PHASES),
+        ("wrong_dtype", {"after": "fuse_swiglu"}, "1.mlp", "widen", PHASES),
     ],
 )
 def test_a_wrong_pass_in_any_stage_is_named_with_its_node(saved, name, place, module, op, phases):
@@ -70,7 +71,7 @@ def test_a_wrong_pass_in_any_stage_is_named_with_its_node(saved, name, place, mo
     assert result.culprit.pass_name == name
     assert result.culprit.module.startswith(f"model.layers.{module}")
     assert f"= {op}" in result.culprit.call and "modeling_llama.py" in result.culprit.source
-    assert result.culprit.finding.startswith("it raises") == (name == "crash")
+    assert result.culprit.finding.startswith("it raises") == (name in ("crash", "wrong_dtype"))
 
 
 def test_an_op_that_raises_is_named_when_kernels_are_checked_too(saved):
