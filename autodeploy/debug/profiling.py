@@ -172,7 +172,10 @@ class _Workload:
                 ):
                     yield llm, batch
                     return
-            raise ConfigError(f"there is no room for {self}. {llm.memory}")
+            raise ConfigError(
+                f"there is no room for {self}, in the cache or within max_seq_len: the first "
+                f"sequences decode while the other prompts are read. {llm.memory}"
+            )
 
 
 def _graphs_for(tokens: int, config: Config) -> dict[str, Any]:

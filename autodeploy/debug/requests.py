@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.config import Config
+from autodeploy.errors import ConfigError
 from autodeploy.llm import LLM
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
 
@@ -66,6 +67,7 @@ class Stepper:
 
     def __init__(self, llm: LLM) -> None:
         self.runner, self._scheduler = llm.engine.runner, llm.engine.scheduler
+        self._memory = llm.memory
 
     def steps(
         self, requests: list[Request]
@@ -80,6 +82,8 @@ class Stepper:
                 active |= {self._add(r): r for r in requests if r.arrival == step}
                 if batch := self._scheduler.schedule():
                     yield batch, self.runner.run(batch), [active[work.sequence] for work in batch]
+                elif active:
+                    raise ConfigError(f"the cache has no room for so long a prompt. {self._memory}")
                 for sequence, _, end, _, _ in (work for work in batch if work.samples):
                     ids, ends, *_ = active[sequence]
                     if end < len(ids):
@@ -93,6 +97,8 @@ class Stepper:
 
     def logits(self, requests: list[Request]) -> Tensor:
         """A row for each of each request's `positions`, in float32 on the CPU."""
+        for cache in self.runner.caches:  # an earlier run's entries could stand in for lost writes
+            cache.zero_()
         found: dict[Request, dict[int, Tensor]] = {request: {} for request in requests}
         for batch, logits, owners in self.steps(requests):
             works = list(zip(owners, batch, strict=True))

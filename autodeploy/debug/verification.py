@@ -111,6 +111,8 @@ def _whole(
         for phase, requests in phases.items():
             try:
                 checks.append(yardstick.check(phase, stepper.logits(requests)))
+            except ConfigError:
+                raise
             except Exception as error:  # a wrong graph may raise anything
                 checks.append(Check(phase, f"a step raised {error!r:.200}", torch.nan, 0))
     failed = {check.name: phases[check.name] for check in checks if not check.passed}

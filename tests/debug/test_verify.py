@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from autodeploy import CheckpointError, ConfigError, verify
+from autodeploy import CheckpointError, ConfigError, auto_deploy, deploy, profile, verify
 from autodeploy.checkpoint.files import locate
 from autodeploy.checkpoint.recipes import Stored
 from autodeploy.custom_ops import linear, onednn
 from autodeploy.custom_ops.backends import torch_backend
 from autodeploy.custom_ops.registry import OPS, Implementation, Support
-from autodeploy.debug.requests import Stepper
+from autodeploy.debug.requests import Script, Stepper
 from autodeploy.formats import Format, Quantized
 from tests.models import PARTICULARS, SMALL, tiny_model
 from tests.quantization.fixtures import CHECKPOINTS
@@ -113,6 +113,29 @@ def test_a_kernel_that_is_wrong_for_one_token_in_one_dtype(saved, monkeypatch, m
     assert result.culprit.pass_name == "select_kernels"
     assert result.culprit.module == "model.layers.0.self_attn"
     assert "the torch kernel of `paged_attention`" in result.culprit.finding
+
+
+def test_an_earlier_run_leaves_nothing_in_the_cache(saved, monkeypatch):
+    right, writes = torch_backend.paged_attention, [True]
+
+    @functools.wraps(right)
+    def paged_attention(q, k, v, cache, *others, **keywords):
+        return right(q, k, v, cache if writes else cache.clone(), *others, **keywords)
+
+    monkeypatch.setattr(torch_backend, "paged_attention", paged_attention)
+    requests = [Script(100, 32).request(5, decodes=1)]
+    with auto_deploy(saved(), device="cpu", kv_cache_config={"max_tokens": 32}) as llm:
+        before = Stepper(llm).logits(requests)
+        writes.clear()
+        assert not torch.allclose(Stepper(llm).logits(requests), before)
+
+
+@pytest.mark.parametrize("tool", [verify, profile])
+def test_a_prompt_that_the_cache_cannot_hold_is_refused(saved, monkeypatch, tool):
+    plan = deploy.plan_memory
+    monkeypatch.setattr(deploy, "plan_memory", lambda *given: replace(plan(*given), pages=2))
+    with pytest.raises(ConfigError, match=r"no room for so long a prompt.*\(64 tokens\)"):
+        tool(saved(), device="cpu")
 
 
 def test_fp8_inputs_excuse_no_error_in_a_small_batch(monkeypatch):
