@@ -1,7 +1,8 @@
 """`verify`: the deployed engine against transformers."""
 
 import gc
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from autodeploy.config import Layers
 from autodeploy.config.layers import Source
+from autodeploy.custom_ops import attention
 from autodeploy.custom_ops.backends import BACKENDS
 from autodeploy.debug.blame import Culprit, Search
 from autodeploy.debug.builds import title, variant, with_layers
@@ -19,11 +21,13 @@ from autodeploy.debug.kernel_check import check_kernels, severity
 from autodeploy.debug.ops import formats_of
 from autodeploy.debug.reference import Check, Phases, Yardstick, borrowed_weights
 from autodeploy.debug.requests import Script, Stepper, room_for
-from autodeploy.debug.text import table
+from autodeploy.debug.text import size, table
 from autodeploy.deploy import Build, Model
 from autodeploy.errors import ConfigError
+from autodeploy.graph.nodes import arguments
 from autodeploy.llm import LLM
 from autodeploy.progress import progress
+from autodeploy.runtime.memory import available_memory
 from autodeploy.runtime.transfer import on_device
 from autodeploy.transforms import Pipeline
 
@@ -74,9 +78,10 @@ def verify(
     if prompt_tokens < 2 or not tolerance > 0:
         raise ConfigError("prompt_tokens must be at least 2, and tolerance above 0")
     build = Build(model, with_layers(model, Pipeline(Layers(config, settings)), layers))
+    _require_room(build)
     phases = _phases(Script(build.exported.vocab_size, build.exported.max_seq_len), prompt_tokens)
     notes = [f"Both hold the same {kind} weights."] if (kind := borrowed_weights(build)) else []
-    notes += [f"The model is cut after {layers} layers."] * (layers is not None)
+    notes += _gaps(build, phases, layers, prompt_tokens)
     if reason := _why_not_whole(build):
         notes.append(f"{reason}, so it is judged whole in float32, and then kernel by kernel.")
         checks, culprit = _whole(model, _in_float32(model, build), phases, tolerance)
@@ -85,6 +90,33 @@ def verify(
     else:
         checks, culprit = _whole(model, build, phases, tolerance)
     return Verification(title=title(build), notes=notes, checks=checks, culprit=culprit)
+
+
+def _require_room(build: Build) -> None:
+    """Transformers holds the model in float32, and reads a checkpoint into the host's memory."""
+    weights = (node.meta["recipe"] for node in build.exported.graph.graph.find_nodes(op="get_attr"))
+    needed = sum(math.prod(weight.shape) for weight in weights) * torch.float32.itemsize
+    gc.collect()  # whatever held the model before
+    for device in [build.target.device, *[torch.device("cpu")] * (not borrowed_weights(build))]:
+        if needed > (available := available_memory(device)):
+            raise ConfigError(
+                f"verify needs the model in float32, which takes {size(needed)}, and {device} has "
+                f"{size(available)} free; keep only its first layers, as with --layers 2"
+            )
+
+
+def _gaps(build: Build, phases: Phases, layers: int | None, prompt_tokens: int) -> Iterator[str]:
+    """What the verdict does not cover."""
+    if layers is not None and build.checkpoint.lost_layers:
+        yield f"The model is cut after {layers} layers."
+    if prompt_tokens > (limit := build.exported.max_seq_len):
+        yield f"The prompts are cut at max_seq_len, {limit} tokens."
+    longest = max(len(request.ids) for requests in phases.values() for request in requests)
+    sites = build.exported.graph.graph.find_nodes(op="call_function", target=attention)
+    options = (arguments(site)["options"] for site in sites)
+    for reach in sorted({option.window or option.chunk or limit for option in options}):
+        if longest <= reach < limit:
+            yield f"No request passes the window of {reach} tokens; --prompt-tokens can."
 
 
 def _phases(script: Script, prompt_tokens: int) -> Phases:

@@ -200,6 +200,19 @@ def test_a_layer_limit_reads_only_those_layers(saved):
         verify(folder, layers=0)
 
 
+def test_a_model_that_does_not_fit_in_float32_is_refused_before_it_loads(saved, monkeypatch):
+    monkeypatch.setattr("autodeploy.debug.verification.available_memory", lambda device: 300_000)
+    with pytest.raises(ConfigError, match=r"takes 37\d.* KiB, and cpu has 293 KiB .*--layers"):
+        verify(saved(), device="cpu", dtype="bfloat16")
+
+
+def test_it_says_what_it_left_out(saved):
+    result = verify(saved(), device="cpu", layers=9, prompt_tokens=9, max_seq_len=4)
+    assert result.notes == ["The prompts are cut at max_seq_len, 4 tokens."]
+    result = verify(saved("mistral"), device="cpu", layers=1, model_kwargs={"sliding_window": 200})
+    assert "cut after 1 layers" in result.notes[0] and "window of 200" in result.notes[1]
+
+
 def test_a_bare_config_is_verified_on_the_same_random_weights(tmp_path):
     tiny_model().config.save_pretrained(tmp_path)
     result = verify(tmp_path, device="cpu", dtype="bfloat16", layers=1, skip_loading_weights=True)
