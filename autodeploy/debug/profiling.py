@@ -109,6 +109,9 @@ def profile(
     build = Build(model, with_layers(model, Pipeline(Layers(config, settings)), layers))
     workload = _Workload(build, batch, context, prefill)
     explanation = explain_build(build)
+    # These come first, since on a GPU torch's profiler slows every launch after it, for good.
+    names = _worth_ablating(build.pipeline, explanation) if ablate else []
+    without = {name: _step_ms_without(workload, name) for name in names}
     with workload.ready({}) as (llm, step):
         runner, step_ms = llm.engine.runner, _step_ms(llm, step)
         traffic = Traffic(llm.graph, llm.config.kv_cache_config.tokens_per_block)
@@ -119,13 +122,9 @@ def profile(
     nodes = {node.name: node for node in llm.graph.graph.nodes}
     ops = _op_times(steps, nodes, traffic.nbytes)
     typical = sorted(steps, key=lambda spans: sum(span.duration for span in spans))[len(steps) // 2]
-    changed = [
-        n for n, run in llm.report.items() if run.changed and not build.pipeline.passes[n].required
-    ]
-    del runner, traffic
     return Profile(
         title=explanation.title, step=str(workload), step_ms=step_ms, ops=ops,
-        ablations=[_ablation(workload, name, step_ms) for name in changed if ablate],
+        ablations=[_ablation(name, found, step_ms) for name, found in without.items()],
         trace=perfetto_trace(typical, nodes, explanation.title), explanation=explanation,
     )  # fmt: skip
 
@@ -207,13 +206,25 @@ def _step_ms(llm: LLM, step: list[Work]) -> float:
         return statistics.median(seconds(repeats) for _ in range(ROUNDS)) * 1e3
 
 
-def _ablation(workload: _Workload, name: str, usual_ms: float) -> Ablation:
+def _worth_ablating(pipeline: Pipeline, explanation: Explanation) -> list[str]:
+    idle = {run.name for run in explanation.passes if not run.changed}
+    optional = (name for name in pipeline.order if not pipeline.passes[name].required)
+    return [name for name in optional if pipeline.enabled(name) and name not in idle]
+
+
+def _step_ms_without(workload: _Workload, name: str) -> float | str:
+    """The time, or why there is none."""
     try:
         with workload.ready({name: {"enabled": False}}) as (llm, step):
-            step_ms = _step_ms(llm, step)
+            return _step_ms(llm, step)
     except AutoDeployError as error:  # such as too little memory
-        return Ablation(name, None, str(error))
-    return Ablation(name, step_ms, f"{step_ms / usual_ms - 1:+.1%}")
+        return str(error)
+
+
+def _ablation(name: str, found: float | str, usual_ms: float) -> Ablation:
+    if isinstance(found, str):
+        return Ablation(name, None, found)
+    return Ablation(name, found, f"{found / usual_ms - 1:+.1%}")
 
 
 def _op_times(

@@ -46,6 +46,11 @@ def test_a_batch_whose_prompts_take_several_steps(saved):
 
 
 def test_the_command_ablates_and_writes_a_trace(saved, run, tmp_path, monkeypatch):
+    def record_steps(*given, record=profiling.record_steps):
+        monkeypatch.setattr(profiling, "_step_ms", None)  # the profiler would slow it
+        return record(*given)
+
+    monkeypatch.setattr(profiling, "record_steps", record_steps)
     monkeypatch.setattr(profiling, "_step_ms", lambda llm, step: len(llm.graph.graph.nodes))
     expectation = "--set", "transforms.fold_norm.expect_matches=5"  # which ablation would break
     arguments = "profile", saved(), "--json", "--ablate", "--trace", tmp_path / "trace.json"
