@@ -11,7 +11,7 @@ from autodeploy.custom_ops.linear import prologue
 from autodeploy.custom_ops.registry import OPS, Arguments
 from autodeploy.custom_ops.routing import route
 from autodeploy.formats import Format
-from autodeploy.graph.nodes import op_name, origin
+from autodeploy.graph.nodes import origin
 from autodeploy.transforms.report import INDEX
 
 STEP, CACHES = 3, 4  # among a graph's inputs; any later ones hold other state
@@ -21,8 +21,9 @@ def reference_of(node: Node) -> Callable[..., Any] | None:
     """The custom op that a node calls, whichever implementation it is bound to."""
     if (bound := node.meta.get("implementation")) is None:
         return node.target if callable(node.target) and node.target in OPS else None
-    name = op_name(node)
-    return next(f for f, op in OPS.items() if f.__name__ == name and bound in op.implementations)
+    # By identity, since a plugin that is edited and loaded again declares equal implementations.
+    declaring = (f for f, op in OPS.items() if any(bound is i for i in op.implementations))
+    return next(f for f in declaring if getattr(bound.load(), f.__name__, None) is node.target)
 
 
 def backend_of(node: Node) -> str:

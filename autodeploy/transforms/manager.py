@@ -143,7 +143,9 @@ class Pipeline:
             if stage != other:
                 stages = f"{anchor} runs in {other.name.lower()}, not {stage.name.lower()}"
                 raise self._layers.error(path, f"a pass stays in its stage, and {stages}")
-            order.insert(order.index(anchor) + bool(options.after), name)
+            # Passes with one anchor run in the order that they are listed.
+            siblings = [n for n in order if options.after and self._options[n].after == anchor]
+            order.insert(order.index([anchor, *siblings][-1]) + bool(options.after), name)
         return order
 
 
@@ -174,7 +176,7 @@ def _run_pass(entry: Pass, job: Job) -> None:
 def _verify(module: GraphModule) -> None:
     seen: set[Node] = set()
     for node in module.graph.nodes:
-        if node.op == "call_function" and "val" not in node.meta:
+        if node.op not in ("placeholder", "output") and "val" not in node.meta:
             raise ValueError(f"{_named(node)} has no shape; add nodes through `job.edit`")
         if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
             raise ValueError(f"{_named(node)} works in place; graphs must be functional")

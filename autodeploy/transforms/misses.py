@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from autodeploy.graph.nodes import arguments, calls, origin
+from autodeploy.graph.nodes import arguments, calls, op_name, origin
 from autodeploy.transforms.patterns import COMMUTATIVE, Call, Match, OneOf, Pattern
 
 
@@ -16,7 +17,13 @@ class Miss(NamedTuple):
 def closest_miss(graph: Graph, pattern: Pattern) -> str:
     roots = pattern.roots()
     misses = [(_miss(pattern, n, "it"), n) for n in graph.nodes if n.target in roots]
+    if not roots:
+        return "no match: a pattern must be a `Call`, or `OneOf` several"
     if not misses:
+        meant = {getattr(root, "overloadpacket", root).__name__ for root in roots}
+        if namesakes := {node.target for node in graph.nodes if op_name(node) in meant}:
+            found = " and ".join(sorted(map(_name, namesakes)))
+            return f"no match: the graph calls {found}; a pattern must name exactly that"
         names = sorted(map(_name, roots))
         bound = any("implementation" in node.meta for node in graph.nodes)
         advice = "; kernels have replaced the custom ops by now, so run it earlier" * bound
@@ -71,7 +78,7 @@ def _closest(misses: list[Miss | None]) -> Miss | None:
 
 
 def _name(target: Any) -> str:
-    return f"`{target.__name__}`"
+    return f"`{target if isinstance(target, OpOverload) else target.__name__}`"
 
 
 def _shown(found: Any) -> str:

@@ -63,10 +63,20 @@ def test_with_another_epsilon_verify_names_it(edited):
             ")",
             r"closest at transformer\.h\.0\.ln_1 .*`cudnn_enable` of .* is False, not True",
         ),
-        ("aten.add.Tensor", "aten.sub.Tensor", r"`input` of .* is `add.Tensor`, not `sub.Tensor`"),
-        ('Capture("y")', 'Weight("y")', "`other` of `add.Tensor` is .*capture does not accept"),
-        ('Capture("y")', 'Capture("x")', "two different things under `add.Tensor`"),
-        ("aten.layer_norm", "aten.group_norm", "has no call of `group_norm.default`"),
+        (
+            "aten.add.Tensor",
+            "aten.sub.Tensor",
+            r"`input` of .* is `aten.add.Tensor`, not `aten.sub.Tensor`",
+        ),
+        (
+            'Capture("y")',
+            'Weight("y")',
+            "`other` of `aten.add.Tensor` is .*capture does not accept",
+        ),
+        ('Capture("y")', 'Capture("x")', "two different things under `aten.add.Tensor`"),
+        ("aten.layer_norm", "aten.group_norm", "has no call of `aten.group_norm.default`"),
+        ("aten.layer_norm.default", "aten.layer_norm", "the graph calls `aten.layer_norm.default`"),
+        ("rewrite(NORM", "rewrite(Anything()", "must be a `Call`"),
     ],
 )
 def test_a_pattern_that_fits_nowhere_gets_its_closest_miss(edited, old, new, note):
