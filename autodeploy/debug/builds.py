@@ -19,9 +19,16 @@ def with_layers(model: Model, pipeline: Pipeline, layers: int | None) -> Pipelin
     decoder = config.get_text_config()
     if layers < 1 or not hasattr(decoder, "num_hidden_layers"):
         raise ConfigError("layers must be at least 1, for a config with `num_hidden_layers`")
-    limit: dict[str, Any] = {"num_hidden_layers": min(layers, decoder.num_hidden_layers)}
-    nested = {name: limit for name, part in vars(config).items() if part is decoder}
-    return pipeline.overridden({"model_kwargs": nested or limit})
+    layers = min(layers, decoder.num_hidden_layers)
+    limits: list[dict[str, Any]] = [{"num_hidden_layers": layers}]
+    if kinds := getattr(decoder, "layer_types", None):  # some configs only count these
+        limits.append({"layer_types": kinds[:layers]})
+    for limit in limits:
+        nested = {name: limit for name, part in vars(config).items() if part is decoder}
+        cut = pipeline.overridden({"model_kwargs": nested or limit})
+        if open_checkpoint(model, cut.config).config.get_text_config().num_hidden_layers == layers:
+            return cut
+    raise ConfigError(f"this config cannot be cut to {layers} layers; change it with model_kwargs")
 
 
 def variant(pipeline: Pipeline, settings: Mapping[str, Any]) -> Pipeline:
