@@ -2,7 +2,6 @@ import json
 import runpy
 from pathlib import Path
 
-import jsonschema
 import pytest
 import yaml
 
@@ -46,6 +45,7 @@ def test_the_generated_files_are_current():
     ids=lambda given: str(given)[:30],
 )
 def test_the_published_schema_judges_files_as_the_loader_does(text, valid):
+    jsonschema = pytest.importorskip("jsonschema")
     schema = json.loads(DEFAULTS.with_name("schema.json").read_text())
     jsonschema.Draft202012Validator.check_schema(schema)
     assert jsonschema.Draft202012Validator(schema).is_valid(yaml.safe_load(text)) == valid
