@@ -33,8 +33,8 @@ def check_kernels(module: GraphModule, stepper: Stepper, phases: Phases) -> dict
                 stepper.logits([_shortened(request) for request in requests])
         except ConfigError:
             raise
-        except Exception as error:  # a wrong op may raise anything
-            return {checker.node: Check(_name(checker.node), raised(error), torch.nan, 0)}
+        except Exception as failure:  # a wrong op may raise anything
+            return {checker.node: Check(_name(checker.node), raised(failure), torch.nan, 0)}
     checks = defaultdict(list)
     for (node, *_), steps in checker.errors.items():
         error, allowed = map(statistics.fmean, zip(*steps, strict=True))
