@@ -25,6 +25,7 @@ STAGES = (
     "factory", "export", "post_export", "pattern_matcher", "sharding", "weight_load",
     "post_load_fusion", "fusion", "cache_init", "visualize", "compile",
 )  # fmt: skip
+OUR_OPTIONS = {"before", "after", "expect_matches"}  # a pass that has one is not AutoDeploy's
 ONE_DEVICE = "a model runs on one device, which `device` chooses"
 
 
@@ -196,7 +197,8 @@ def translate(
         for key, value in section.items():
             path, so_far = (*parents, str(key)), len(renamed)
             ours = is_ours(path)
-            row = None if ours else _find_row(path)
+            meant_for_us = isinstance(value, Mapping) and not OUR_OPTIONS.isdisjoint(value)
+            row = None if ours or meant_for_us else _find_row(path)
             if isinstance(value, Mapping) and len(path) < 3 and (ours or row):
                 value = visit(value, path)
             if row is None:

@@ -79,6 +79,8 @@ def register_pass(
     """Register a pass under its function's name. The docstring should state the rewrite."""
     if not isinstance(stage, Stage):
         raise TypeError("register_pass takes a stage, as in @register_pass(Stage.FUSION)")
+    if not issubclass(options, PassOptions):
+        raise TypeError(f"a pass's options must subclass PassOptions, and {options} does not")
 
     def register(run: Callable[[Any], None]) -> Callable[[Any], None]:
         _DESTINATION.get()[run.__name__] = Pass(run, stage, options, required)

@@ -56,6 +56,7 @@ def test_torch_objects_and_the_trtllm_name_are_accepted():
         ("kv_cache_config: {max_token: 3}", r"kv_cache_config\.max_token: unknown.*'max_tokens'"),
         ("transforms: {fuse_swigl: {}}", "fuse_swigl: unknown pass.*'fuse_swiglu'"),
         ("transforms: {fuse_swiglu: {enable: no}}", "enable: unknown setting.*'enabled'"),
+        ("transforms: {my_fp8_pass: {expect_matches: 3}}", "my_fp8_pass: unknown pass"),
         ("transforms: {fuse_swiglu: false}", "fuse_swiglu: input should be a mapping"),
         ("transforms: {load_weights: {enabled: false}}", "without this pass"),
         ("transforms: {fuse_gemms: {after: fold_nrom}}", "unknown pass.*'fold_norm'"),

@@ -131,6 +131,9 @@ def test_a_plugin_that_does_not_load_or_is_not_named_says_so(tmp_path, caplog):
     path.write_text(path.read_text().replace("(Stage.PATTERN_MATCHER)", ""))
     with pytest.raises(ConfigError, match=r"at line 6: .*takes a stage"):
         Pipeline(Layers({"plugins": [path]}))
+    path.write_text(PLUGIN.format("...").replace("MATCHER)", "MATCHER, dict)"))
+    with pytest.raises(ConfigError, match="must subclass PassOptions"):
+        Pipeline(Layers({"plugins": [path]}))
 
 
 def test_a_plugin_brings_an_op_and_a_kernel_from_the_file_beside_it(tmp_path):
