@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,19 +42,25 @@ def paged_attention(
     k_norm: Norm | None = None,
     rotation: Rotation | None = None,
     cache_scales: Tensor | None = None,
+    table: int = 0,
 ) -> Tensor:
     """Append K and V to `cache`, then attend each token to its own sequence.
 
     `q`, `k` and `v` are [1, tokens, heads, head_dim], and `cache` is
     [pages, 2, kv_heads, tokens_per_block, head_dim]. Padding tokens get finite, meaningless rows.
-    With `cache_scales` [2, kv_heads], the cache holds K and V divided by them.
+    With `cache_scales` [2, kv_heads], the cache holds K and V divided by them. `table` says
+    which of the step's block tables leads to its pages.
     """
+    step = step.through(table)
     q = write_cache(q, k, v, cache, step, q_norm, k_norm, rotation, cache_scales)
     out = torch.zeros_like(q)
     for tokens, pages, length in step.sequences():
         entries = from_cache(cache[pages], q.dtype)
         entries = entries if cache_scales is None else entries * cache_scales[..., None, None]
         keys, values = entries.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, None, :length]
+        cached = np.array(length - (tokens.stop - tokens.start))
+        # What no query sees may be on a page that was given back, and hold NaN.
+        values[:, : options.first_visible(cached)] = 0
         out[:, tokens] = attention(q[:, tokens], keys, values, options, sinks)
     return out
 

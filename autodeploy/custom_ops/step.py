@@ -33,7 +33,7 @@ class Paging(NamedTuple, Generic[Array]):
     query_starts: Array  # [sequences + 1] each sequence's first token in the step
     lengths: Array  # [sequences] cached tokens, this step's included
     page_starts: Array  # [sequences + 1] each sequence's first entry in `pages`
-    pages: Array  # the block tables, end to end
+    pages: Array  # the block tables, end to end. Entries that a window has passed are scratch
 
 
 @dataclass
@@ -48,6 +48,10 @@ class Step:
     host_slots: np.ndarray | None = None
     slots: Tensor | None = None
     long: Tensor | None = None  # in a model with LongRoPE, what `is_long` gives
+    others: tuple["Step", ...] = ()  # the same step through each block table after the first
+
+    def through(self, table: int) -> "Step":
+        return self.others[table - 1] if table else self
 
     def sequences(self) -> Iterator[tuple[slice, Tensor, int]]:
         """Each sequence's tokens in the step, its pages and its length."""

@@ -11,6 +11,13 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from autodeploy.config import Config
+from autodeploy.custom_ops.block_table import (
+    most_blocks,
+    most_pages,
+    page_sites,
+    tables_of,
+    token_bytes,
+)
 from autodeploy.errors import ConfigError
 from autodeploy.graph.nodes import is_symbolic, value
 from autodeploy.runtime.runner import graph_shapes, largest_shape
@@ -27,11 +34,13 @@ class MemoryPlan:
     available: int
     weights: int
     working: int  # activations, logits, sampling and CUDA graphs
-    page: int  # of all layers together
+    page: int  # of all the layers of one block table together
     pages: int
     tokens_per_block: int
     slot: int = 0  # one request's recurrent state
     slots: int = 0
+    spans: tuple[int | None, ...] = (None,)  # the most pages a sequence holds in each block table
+    max_seq_len: int = 0
 
     def fit(self, config: Config) -> Config:
         """The settings to serve with. A cached page says nothing of the state after its tokens."""
@@ -42,13 +51,19 @@ class MemoryPlan:
 
     @property
     def tokens(self) -> int:
-        return self.pages * self.tokens_per_block
+        """The longest sequence that the cache holds."""
+        size = self.tokens_per_block
+        limit = max(self.pages, -(-self.max_seq_len // size))
+        return most_blocks(self.spans, self.pages, limit) * size
 
     def __str__(self) -> str:
         states = f", recurrent state {_gib(self.slots * self.slot)} ({self.slots} requests)"
+        holds = f"{self.pages // len(self.spans) * self.tokens_per_block} tokens"
+        if any(self.spans):
+            holds += f" in every layer, or one sequence of {min(self.tokens, self.max_seq_len)}"
         return (
             f"{_gib(self.available)} available: weights {_gib(self.weights)}, working memory "
-            f"{_gib(self.working)}, KV cache {_gib(self.pages * self.page)} ({self.tokens} tokens)"
+            f"{_gib(self.working)}, KV cache {_gib(self.pages * self.page)} ({holds})"
         ) + (states if self.slot else "")
 
 
@@ -72,11 +87,15 @@ def plan_memory(
     recipes = (node.meta["recipe"] for node in module.graph.find_nodes(op="get_attr"))
     weights = sum(recipe.nbytes for recipe in recipes if not recipe.on_host)
     working = _working_bytes(module, config, device)
-    sites = module.meta["attention_sites"]
-    page = sum(math.prod(site.page_shape(size)) * site.cache_dtype.itemsize for site in sites)
+    page = size * sum(map(token_bytes, page_sites(module.meta)))
+    spans = tuple(table.span(config.max_num_tokens, size) for table in tables_of(module.meta))
+    blocks = -(-max_seq_len // size)
+    if len(spans) > 1:  # in the step buffer, each further table has an entry for every block
+        entries = most_blocks(spans, available // page, blocks) * largest_shape(config).sequences
+        working += (len(spans) - 1) * entries * torch.int64.itemsize
     free = int((available - weights - working) * cache.free_gpu_memory_fraction)
-    one_sequence = -(-max_seq_len // size)
-    needed = one_sequence if config.max_seq_len else 1  # an unset limit yields to the memory
+    one_sequence = most_pages(spans, blocks)
+    needed = one_sequence if config.max_seq_len else len(spans)  # unset, it yields to the memory
 
     states = module.meta.get("state_sites", ())
     page += size * sum(site.nbytes for site in states if site.per_token)
@@ -89,11 +108,13 @@ def plan_memory(
     wanted = (slots or config.max_batch_size) * one_sequence
     fitting = free // page - 1 if page else wanted * (free >= 0)
     if cache.max_tokens is not None:
-        wanted = -(-cache.max_tokens // size)
+        wanted = -(-cache.max_tokens // size) * len(spans)
     elif device.type == "cpu" and page:
         wanted = min(wanted, max(CPU_CACHE_BYTES // page, needed))
     pages = max(0, min(wanted, fitting))
-    plan = MemoryPlan(available, weights, working, page, pages, size, slot, slots)
+    plan = MemoryPlan(
+        available, weights, working, page, pages, size, slot, slots, spans, max_seq_len
+    )
     if fitting < min(needed, wanted):
         advice = f"max_seq_len {plan.tokens} would fit" if plan.tokens else "no length would fit"
         raise ConfigError(

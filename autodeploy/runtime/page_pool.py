@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """A full page is found again by the hash of all the tokens up to its end."""
+    """A full page is found again by the hash of all the tokens up to its end, and of its table."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.scratch = size  # one more page, which stands for none and is never handed out
         self._empty: list[int] = []  # free, and holding nothing of value
         self._untouched = 0  # pages from here on have never been used
         self._reusable: OrderedDict[int, None] = OrderedDict()  # free, least recently used first
@@ -43,7 +44,7 @@ class PagePool:
         self._users[page] = self._users.get(page, 0) + 1
 
     def publish(self, page: int, prefix_hash: bytes) -> None:
-        if prefix_hash not in self._page_of and page not in self._hash_of:
+        if prefix_hash not in self._page_of and page not in self._hash_of and page != self.scratch:
             self._page_of[prefix_hash], self._hash_of[page] = page, prefix_hash
 
     def withdraw(self, pages: Iterable[int]) -> None:
@@ -55,6 +56,8 @@ class PagePool:
     def release(self, pages: Iterable[int]) -> None:
         """Pages released earlier are evicted earlier."""
         for page in pages:
+            if page == self.scratch:
+                continue
             self._users[page] -= 1
             if not self._users[page]:
                 del self._users[page]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Interpreter
 
 from autodeploy.config import Config
 from autodeploy.custom_ops.backends.planner import BasePlanner
+from autodeploy.custom_ops.block_table import most_blocks, page_sites, tables_of
 from autodeploy.custom_ops.step import Paging, Step, StepShape
 from autodeploy.progress import progress
 from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
@@ -41,6 +42,25 @@ def graph_shapes(config: Config) -> list[StepShape]:
     return shapes
 
 
+def _allocate_caches(
+    meta: dict[str, Any], pages: int, size: int, device: torch.device
+) -> list[Tensor]:
+    """Each attention site's view of the pool. The extra page is scratch for padding."""
+    pool = [
+        torch.empty((pages + 1, *site.page_shape(size)), dtype=site.cache_dtype, device=device)
+        for site in page_sites(meta)
+    ]
+    caches = {}
+    for table in tables_of(meta):
+        for place, index in enumerate(table.caches):
+            site, cache = meta["attention_sites"][index], pool[place // table.packed]
+            if (cache.shape[1:], cache.dtype) != (site.page_shape(size), site.cache_dtype):
+                rows = cache.view(-1).view(site.cache_dtype).view(-1, *site.page_shape(size))
+                cache = rows[place % table.packed :]  # and its table counts in steps of `packed`
+            caches[index] = cache
+    return [caches[index] for index in sorted(caches)]
+
+
 class NoAttention(BasePlanner):
     def can_capture(self, shape: StepShape) -> bool:
         return True
@@ -51,7 +71,7 @@ class NoAttention(BasePlanner):
 
 class Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    paging: Paging[Tensor]
+    paging: list[Paging[Tensor]]
     logits: Tensor
 
 
@@ -65,12 +85,12 @@ class Runner:
         self.module, self._config = module, config
         self._run_graph: Callable[..., Tensor] = module.forward
         sites, size = module.meta["attention_sites"], config.kv_cache_config.tokens_per_block
-        self.caches = [  # the extra page is scratch for padding
-            torch.empty((pages + 1, *site.page_shape(size)), dtype=site.cache_dtype, device=device)
-            for site in sites
-        ]
+        tables = tables_of(module.meta)
+        self.caches = _allocate_caches(module.meta, pages, size, device)
         planner = module.meta["attention_backend"].load().Planner if sites else NoAttention
-        self._planner: BasePlanner = planner(sites, size, config.max_batch_size, device)
+        first, *others = ([sites[cache] for cache in table.caches] for table in tables)
+        self._planners: list[BasePlanner] = [planner(first, size, config.max_batch_size, device)]
+        self._planners += map(self._planners[0].beside, others)
         self._scratch_page = pages
         self.states: list[Tensor] = []
         self._extras: list[States | LongRequests] = []
@@ -86,9 +106,13 @@ class Runner:
         if threshold := module.meta.get("long_after"):
             self._extras.append(LongRequests(threshold, config.max_num_tokens, device))
         largest = largest_shape(config)
-        max_pages = largest.sequences * min(pages, -(-max_seq_len // size))
-        self.buffer = StepBuffer(largest, max_pages, pages, size, device)
-        self._longest_prompt = min(config.max_num_tokens, max_seq_len, pages * size)
+        spans = [table.span(config.max_num_tokens, size) for table in tables]
+        blocks = most_blocks(spans, pages, -(-max_seq_len // size))
+        max_pages = largest.sequences * blocks
+        self.buffer = StepBuffer(
+            largest, max_pages, pages, size, device, tuple(t.packed for t in tables)
+        )
+        self._longest_prompt = min(config.max_num_tokens, max_seq_len, blocks * size)
         self.graphs: dict[StepShape, Captured] = {}
         # torch hands out streams in turn from a small pool for each priority. Taking few, and
         # these two from different pools, keeps one model's work out of another's capture.
@@ -123,7 +147,7 @@ class Runner:
     def warm_up(self) -> Tensor:
         """Compile the kernels and capture the graphs, on steps that touch only the scratch page."""
         shapes = graph_shapes(self._config) if self.module.meta["cuda_graphs"] else []
-        shapes = [shape for shape in shapes if self._planner.can_capture(shape)]
+        shapes = [shape for shape in shapes if self._planners[0].can_capture(shape)]
         pool = torch.cuda.graph_pool_handle()
         with progress("Compiling kernels", len(shapes) + 2) as advance:
             for length in (min(self._longest_prompt, MEDIUM_PROMPT), self._longest_prompt):
@@ -138,7 +162,7 @@ class Runner:
 
     def _scratch_prompt(self, length: int) -> list[Work]:
         sequence = Sequence(np.zeros(length), length + 1, Sampling())
-        sequence.pages.extend([self._scratch_page] * length)
+        sequence.pages.extend([self._scratch_page] * length * len(self._planners))
         sequence.slot = self._config.max_batch_size  # the spare
         return [Work(sequence, 0, length, True, range(0))]
 
@@ -153,12 +177,14 @@ class Runner:
         return Captured(graph, paging, logits)
 
     def _prepare(
-        self, batch: list[Work], shape: StepShape, paging: Paging[Tensor], captured: bool
+        self, batch: list[Work], shape: StepShape, paging: list[Paging[Tensor]], captured: bool
     ) -> Step:
         step = self.buffer.stage(batch, shape, paging)
         for extra in self._extras:
             extra.stage(batch, step)
-        step.plan, step.side_stream = self._planner.plan(step, captured), self._side_stream
+        for planner, table in zip(self._planners, (step, *step.others), strict=True):
+            table.plan = planner.plan(table, captured)
+        step.side_stream = self._side_stream
         return step
 
     def _forward(self, inputs: Inputs[Tensor], step: Step) -> Tensor:

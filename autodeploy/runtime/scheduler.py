@@ -5,6 +5,7 @@ from collections import OrderedDict
 from itertools import islice
 
 from autodeploy.config import Config
+from autodeploy.custom_ops.block_table import BlockTable, most_pages
 from autodeploy.runtime.page_pool import PagePool
 from autodeploy.runtime.sequence import Sequence, Work
 
@@ -14,12 +15,17 @@ MAX_SCORED_ROWS = 256  # a step's rows of logits for prompt logprobs, which boun
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence starts again later."""
 
-    def __init__(self, config: Config, pages: int, long_after: int | None = None) -> None:
+    def __init__(
+        self, config: Config, pages: int, long_after: int | None = None,
+        tables: list[BlockTable] | None = None,
+    ) -> None:  # fmt: skip
         """With LongRoPE, a sequence's keys all change once it grows beyond `long_after` tokens."""
         self._config, self._long_after = config, long_after
         self._short: set[Sequence] = set()  # those that have not yet
         self._page_size = config.kv_cache_config.tokens_per_block
         self.pool = PagePool(pages)
+        self._tables = tables or [BlockTable()]
+        self._has_windows = any(table.reach for table in self._tables)
         self._free_slots = list(reversed(range(config.max_batch_size)))
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
@@ -42,7 +48,7 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
         self.pool.release(reversed(sequence.pages))  # so that a prefix outlives its continuations
         del sequence.pages[:]
-        sequence.computed = sequence.published = 0
+        sequence.computed = sequence.published = sequence.passed = 0
 
     def schedule(self) -> list[Work]:
         """The next step's work, sorted by token count, which attention backends rely on."""
@@ -52,6 +58,9 @@ class Scheduler:
             if sequence in self._short and sequence.length > (self._long_after or 0):
                 self._restart(sequence)
                 sequence.page_hashes.clear()
+        for sequence in self.running if self._has_windows else ():
+            if (block := sequence.computed // self._page_size) > sequence.passed:
+                self._pass(sequence, block)
         batch, preemptions = [], self.preemptions
         for sequence in list(self.running):
             runs = sequence in self.running and sequence.length < sequence.max_length
@@ -78,8 +87,9 @@ class Scheduler:
             return
         for sequence, _, end, _, _ in batch:
             while (sequence.published + 1) * self._page_size <= min(end, len(sequence.tokens)):
-                index = sequence.published
-                self.pool.publish(sequence.pages[index], self._hash(sequence, index))
+                keys = self._keys(sequence, sequence.published)
+                for at, key in enumerate(keys, sequence.published * len(keys)):
+                    self.pool.publish(sequence.pages[at], key)
                 sequence.published += 1
 
     def _has_budget(self, sequence: Sequence) -> bool:
@@ -102,9 +112,23 @@ class Scheduler:
         sequence.computed = end
         return Work(sequence, start, end, end == length, scored)
 
+    def _pass(self, sequence: Sequence, block: int) -> None:
+        """Give back the pages that no query from `block` on sees. Steps in flight end first."""
+        size, count, pages = self._page_size, len(self._tables), sequence.pages
+        places = sorted(
+            passed * count + index
+            for index, table in enumerate(self._tables)
+            for passed in range(*(table.first_block(b, size) for b in (sequence.passed, block)))
+        )
+        self.pool.release(pages[at] for at in places)
+        for at in places:
+            pages[at] = self.pool.scratch
+        sequence.passed = block
+
     def _grow(self, sequence: Sequence) -> bool:
-        """Give a running sequence pages for all its tokens, unless it is preempted itself."""
-        while len(sequence.pages) * self._page_size < sequence.length:
+        """Give a running sequence pages for this step's tokens, unless it is preempted itself."""
+        end = min(sequence.length, sequence.computed + self._tokens_left)
+        while len(sequence.pages) // len(self._tables) * self._page_size < end:
             if self.pool.free:
                 sequence.pages.append(self.pool.allocate())
                 continue
@@ -121,34 +145,59 @@ class Scheduler:
         self.waiting.move_to_end(sequence, last=False)
 
     def _admit(self, sequence: Sequence, found: list[int]) -> bool:
-        cached = len(found) * self._page_size
-        needed = -(-sequence.length // self._page_size) - len(found)
-        if needed + sum(map(self.pool.is_free, found)) > self.pool.free:
-            return False
+        """Start a sequence if the pool has room for all of its prompt."""
+        size, blocks = self._page_size, len(found) // len(self._tables)
+        cached, shared = blocks * size, [page for page in found if page != self.pool.scratch]
         whole = min(sequence.length - cached, self._config.max_num_tokens)
+        spans = (table.span(whole, size) for table in self._tables)
+        needed = most_pages(spans, -(-sequence.length // size)) - len(shared)
+        if needed + sum(map(self.pool.is_free, shared)) > self.pool.free:
+            return False
         if not self._config.enable_chunked_prefill and whole > self._tokens_left:
             return False
-        for page in found:
+        for page in shared:
             self.pool.share(page)
-        sequence.pages.extend(found + [self.pool.allocate() for _ in range(needed)])
-        sequence.computed, sequence.published = cached, len(found)
+        sequence.pages.extend(found)
+        sequence.computed, sequence.published, sequence.passed = cached, blocks, blocks
         if sequence.reused is None:
             sequence.reused = cached
             self.reused_tokens += cached
         sequence.slot = self._free_slots.pop()
         del self.waiting[sequence]
         self.running[sequence] = None
-        return True
+        return self._grow(sequence)
 
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:
-        """Cached pages before the first token that needs logits, and any missing page's hash."""
+        """Cached pages before the first token that needs logits, and any missing block's hash.
+
+        A table with a window needs only the last pages of a prefix, and takes only those.
+        """
+        if not self._config.kv_cache_config.enable_block_reuse:
+            return [], None
+        size, tables, scratch = self._page_size, self._tables, self.pool.scratch
         first_needed = sequence.unscored.start if sequence.unscored else sequence.length - 1
         found: list[int] = []
-        for index in range(first_needed // self._page_size):
-            if (page := self.pool.find(self._hash(sequence, index))) is None:
-                return found, sequence.page_hashes[index]
-            found.append(page)
-        return found, None
+        gaps: dict[BlockTable, int] = {}  # the last block that each table lacks
+        blocks = 0
+        for block in range(first_needed // size):
+            for table, key in zip(tables, self._keys(sequence, block), strict=True):
+                if (page := self.pool.find(key)) is None:
+                    gaps[table], page = block, scratch
+                found.append(page)
+            if not all(table.reach for table in gaps):
+                break
+            if all(gap < min(block, t.first_block(block + 1, size)) for t, gap in gaps.items()):
+                blocks = block + 1
+        del found[blocks * len(tables) :]
+        for index, table in enumerate(tables):
+            passed = table.first_block(blocks, size)
+            found[index : passed * len(tables) : len(tables)] = [scratch] * passed
+        return found, self._hash(sequence, blocks) if blocks < first_needed // size else None
+
+    def _keys(self, sequence: Sequence, block: int) -> list[bytes]:
+        """What the pool knows a block's page by, for each table."""
+        prefix_hash = self._hash(sequence, block)
+        return [prefix_hash + bytes([index]) for index in range(len(self._tables))]
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         """Hashes are asked for in order. A collision would leak a request, hence SHA-256."""

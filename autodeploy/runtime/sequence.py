@@ -54,10 +54,11 @@ class Sequence:
 
         # Owned by the scheduler.
         self.computed = 0  # tokens whose K and V a launched step has written or will write
-        self.pages = array("q")
+        self.pages = array("q")  # for each block of tokens, a page of each block table
+        self.passed = 0  # the block whose queries see the earliest pages that it still holds
         self.slot = 0  # where recurrent layers keep its state, while it runs
         self.page_hashes: list[bytes] = []
-        self.published = 0  # leading pages that have been offered for reuse
+        self.published = 0  # leading blocks that have been offered for reuse
         self.reused: int | None = None  # tokens found in the prefix cache when first admitted
         # The prompt positions whose logits are still needed, for prompt logprobs.
         self.unscored = range(0 if sampling.prompt_logprobs is None else len(prompt) - 1)

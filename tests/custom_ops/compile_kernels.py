@@ -57,6 +57,7 @@ def run_steps(folder, capability, *assignments):
         inputs, paging = buffer.views(shape)
         step = buffer.stage([], shape, paging)
         step.plan = Planner(sites, 32, 256, meta).plan(step, captured=True)
+        step.others = (step,) * len(graph.meta.get("block_tables", ()))
         states.stage([], step)
         logits = graph(
             inputs.token_ids[None], inputs.positions[None], inputs.logit_rows, step, *memories

@@ -56,6 +56,14 @@ def check_steps(backend, site, device, width, paged, whole, padded=False, first_
         order = sorted(np.flatnonzero(counts), key=counts.__getitem__)
         spans = {i: slice(int(done[i]), int(done[i] + counts[i])) for i in order}
         batch = [Work(sequences[i], s.start, s.stop, True, range(0)) for i, s in spans.items()]
+        for (
+            sequence,
+            start,
+            *_,
+        ) in batch:  # pages that have been passed give way to the scratch page
+            passed = site.options.first_visible(np.array(start)) // PAGE
+            sequence.pages[:passed] = array("q", [end] * passed)
+        cache[end] = torch.nan
         shape = shape_of(batch)
         if padded:
             mixed = StepShape(shape.tokens + 21, 8, 8, 4, padded=True)

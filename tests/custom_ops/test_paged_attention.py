@@ -3,15 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
 
 from autodeploy import custom_ops as ops
 from autodeploy.custom_ops import AttentionOptions
-from autodeploy.custom_ops.backends.chunks import split_chunks
+from autodeploy.custom_ops.backends.chunks import visible_pages
 from autodeploy.custom_ops.paged_attention import AttentionSite
 from autodeploy.formats.codes import E4M3, to_e4m3
-from tests.custom_ops.steps import PAGE, check_steps, needs_flashinfer
+from tests.custom_ops.steps import PAGE, PAGES, check_steps, needs_flashinfer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -145,13 +146,18 @@ def test_the_highest_pages_of_a_pool_beyond_32_bit_offsets(backend):
     check(backend, "plain", GPU, torch.bfloat16, first_page=2**32 // (2 * 2 * PAGE * 64))
 
 
-def test_chunks_split_into_causal_sequences():
-    def causal_on_split_chunks(q, k, v, cache, step, options, *others):
-        host = split_chunks(step.host, options.chunk, PAGE)
+@pytest.mark.parametrize("name", ["plain", "window", "long_window", "chunk"])
+def test_sequences_cut_to_their_visible_pages(name):
+    def on_visible_pages(q, k, v, cache, step, options, *others):
+        host = step.host  # as for a later table, whose entries follow those of others
+        host = host._replace(page_starts=host.page_starts + 3, pages=np.pad(host.pages, 3))
+        host = visible_pages(host, options, PAGE)
+        assert host.page_starts[0] == 0 and host.page_starts[-1] == len(host.pages)
+        assert PAGES not in host.pages
         step = replace(step, host=host, device=host._make(map(torch.from_numpy, host)))
         return ops.paged_attention(q, k, v, cache, step, options._replace(chunk=None), *others)
 
-    check("reference", "chunk", CPU, torch.float32, causal_on_split_chunks)
+    check("reference", name, CPU, torch.float32, on_visible_pages)
 
 
 def test_sinks_take_probability_and_add_no_value():

@@ -62,8 +62,8 @@ def test_prefix_reuse_with_a_window_in_a_pool_that_evicts(reuse):
             (result,) = llm.generate(random_prompts(30), greedy(logprobs=3))
             assert_matches(exported("mistral").model, result)
             hits.append(result.num_cached_tokens)
-            llm.generate(random_prompts(22, seed=seed + 1), greedy())  # evicts the prompt's end
-    assert hits == ([0, 20, 20, 20] if reuse else [0] * 4)
+            llm.generate(random_prompts(22, seed=seed + 1), greedy())  # evicts the prompt's start
+    assert hits == ([0, 28, 28, 28] if reuse else [0] * 4)
 
 
 def test_a_page_is_reused_only_after_the_same_prefix():

@@ -70,6 +70,7 @@ def stepped_by_hand(enable_block_reuse, overlaps, **others):
 
 def assert_pages_add_up(scheduler):
     held = {page for sequence in scheduler.running for page in sequence.pages}
+    held.discard(scheduler.pool.scratch)
     assert len(held) + scheduler.pool.free == scheduler.pool.size
     assert not any(sequence.pages for sequence in scheduler.waiting)
 
@@ -103,7 +104,7 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(monkeypatch):
             assert engine.stats().running <= options["max_batch_size"]
             if step > 12 and engine.idle:
                 break
-        assert engine.idle and engine.stats().free_pages == engine.stats().total_pages == 10
+        assert engine.idle and engine.stats().free_pages == engine.stats().total_pages == 20
 
         for plan, request in zip(plans, requests, strict=True):
             found, wanted = request.result(), solo(plan["prompt"], plan["kind"], plan["max_tokens"])

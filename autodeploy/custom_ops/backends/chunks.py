@@ -1,8 +1,28 @@
-"""Chunked attention for kernels that only know causal masks."""
+"""Block tables for kernels that know no chunks, and may read the pages before a window."""
 
 import numpy as np
 
+from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.step import Paging, ramps, starts
+
+
+def visible_pages(
+    host: Paging[np.ndarray], options: AttentionOptions, tokens_per_block: int
+) -> Paging[np.ndarray]:
+    """A table of its own, in which sequences begin at the first page that their queries see."""
+    if options.chunk is not None:
+        return split_chunks(host, options.chunk, tokens_per_block)
+    page_starts = host.page_starts
+    if options.window is None:
+        pages = host.pages[page_starts[0] : page_starts[-1]]
+        return host._replace(page_starts=page_starts - page_starts[0], pages=pages)
+    passed = options.first_visible(host.lengths - np.diff(host.query_starts)) // tokens_per_block
+    page_counts = np.diff(page_starts) - passed
+    return host._replace(
+        lengths=host.lengths - passed * tokens_per_block,
+        page_starts=starts(page_counts),
+        pages=host.pages[ramps(page_starts[:-1] + passed, page_counts)],
+    )
 
 
 def split_chunks(host: Paging[np.ndarray], chunk: int, tokens_per_block: int) -> Paging[np.ndarray]:

@@ -1,8 +1,9 @@
 """Paged attention on FlashInfer's FA2 kernels, after our own kernel for the cache write."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import flashinfer
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions
-from autodeploy.custom_ops.backends.chunks import split_chunks
+from autodeploy.custom_ops.backends.chunks import visible_pages
 from autodeploy.custom_ops.backends.planner import BasePlanner, Site
 from autodeploy.custom_ops.kernels.heads import head_arguments, write_cache
 from autodeploy.custom_ops.kernels.latent_heads import absorb_keys, absorb_values, write_latents
@@ -38,6 +39,11 @@ class Planner(BasePlanner):
     def _workspace(self) -> Tensor:
         return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
 
+    def beside(self, sites: Sequence[Site]) -> Self:
+        other = super().beside(sites)
+        other._workspace = self._workspace
+        return other
+
     def can_capture(self, shape: StepShape) -> bool:
         return not shape.prefills
 
@@ -58,7 +64,7 @@ class Planner(BasePlanner):
         self, wrapper: Any, site: Site, host: Paging[np.ndarray], captured: bool
     ) -> None:
         options, size = site.options, self.tokens_per_block
-        host = host if options.chunk is None else split_chunks(host, options.chunk, size)
+        host = visible_pages(host, options, size)
         query_starts, lengths, page_starts, pages = (
             torch.from_numpy(array.astype(np.int32)).pin_memory() for array in host[1:]
         )
@@ -122,7 +128,9 @@ def paged_attention(
     k_norm: Norm | None = None,
     rotation: Rotation | None = None,
     cache_scales: Tensor | None = None,
+    table: int = 0,
 ) -> Tensor:
+    step = step.through(table)
     queries = q.new_empty(q.shape)
     heads = head_arguments(q, k, v, cache, q_norm, k_norm, rotation, cache_scales)
     write_cache(heads, step, queries)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -14,7 +14,7 @@ Site = AttentionSite | LatentSite
 
 
 class BasePlanner(ABC):
-    """Owns a backend's buffers for one deployed model."""
+    """Owns a backend's buffers for one block table of one deployed model."""
 
     def __init__(
         self,
@@ -27,6 +27,10 @@ class BasePlanner(ABC):
         self.tokens_per_block = tokens_per_block
         self.max_batch_size = max_batch_size
         self.device = device
+
+    def beside(self, sites: Sequence[Site]) -> Self:
+        """A planner for another of the model's block tables."""
+        return type(self)(sites, self.tokens_per_block, self.max_batch_size, self.device)
 
     @abstractmethod
     def can_capture(self, shape: StepShape) -> bool:

@@ -88,7 +88,9 @@ def paged_attention(
     k_norm: Norm | None = None,
     rotation: Rotation | None = None,
     cache_scales: Tensor | None = None,
+    table: int = 0,
 ) -> Tensor:
+    step = step.through(table)
     q = write_cache(q, k, v, cache, step, q_norm, k_norm, rotation, cache_scales)[0]
     q = scale_heads(q, cache_scales, 0)
     out = q.new_zeros(q.shape)
@@ -98,7 +100,7 @@ def paged_attention(
     for tokens, key_rows, mask in step.plan[cache.shape[1:], options]:
         queries = q[tokens].transpose(1, 2)
         keys, values = (
-            from_cache(F.embedding(key_rows, table), q.dtype) for table in (key_table, value_table)
+            from_cache(F.embedding(key_rows, rows), q.dtype) for rows in (key_table, value_table)
         )
         if sinks is None and options.softcap is None and options.slopes is None:
             attended = F.scaled_dot_product_attention(

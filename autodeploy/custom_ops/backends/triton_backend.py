@@ -62,8 +62,10 @@ def paged_attention(
     k_norm: Norm | None = None,
     rotation: Rotation | None = None,
     cache_scales: Tensor | None = None,
+    table: int = 0,
     pdl: bool = False,
 ) -> Tensor:
+    step = step.through(table)
     heads, plan = head_arguments(q, k, v, cache, q_norm, k_norm, rotation, cache_scales), step.plan
     sinks = None if sinks is None else sinks.contiguous()
     out = q.new_empty(q.shape)
