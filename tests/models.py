@@ -166,9 +166,9 @@ def assert_serves(llm, model, lengths=(1, 7, 8, 9, 40), tolerance=1e-4):
 class Exporter:
     """Exports a model once, and deploys it with any settings."""
 
-    def __init__(self, model, dtype=torch.float32):
+    def __init__(self, model, dtype=torch.float32, **settings):
         self.model = model
-        config = Pipeline(Layers()).config
+        config = Pipeline(Layers(None, settings)).config
         self.checkpoint = open_checkpoint(model, config)
         self.exported = export_model(self.checkpoint, config, dtype)
 

@@ -47,7 +47,7 @@ class Step:
     tokens_per_block: int = 0
     host_slots: np.ndarray | None = None
     slots: Tensor | None = None
-    long: Tensor | None = None  # in a model with LongRoPE, what `is_long` gives
+    long: Tensor | None = None  # where RoPE depends on the length, what `is_long` gives
     others: tuple["Step", ...] = ()  # the same step through each block table after the first
 
     def through(self, table: int) -> "Step":

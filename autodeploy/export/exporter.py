@@ -16,6 +16,7 @@ from autodeploy.checkpoint.source import Checkpoint
 from autodeploy.config import Config
 from autodeploy.errors import CheckpointError
 from autodeploy.export.canonical import canonical_graph
+from autodeploy.export.length_rope import has_dynamic_rope
 from autodeploy.export.skeleton import build_skeleton
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import recipe, value
@@ -67,6 +68,8 @@ def _max_seq_len(checkpoint: Checkpoint, requested: int | None) -> int:
     limit = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     if not limit or limit < 0:
         return requested or UNSTATED_MAX_SEQ_LEN
+    if requested and has_dynamic_rope(config):
+        return requested
     if requested and requested > limit:
         logger.warning("max_seq_len is %d, the model's max_position_embeddings", limit)
     return min(requested or limit, limit)

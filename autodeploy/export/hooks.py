@@ -59,7 +59,8 @@ causal_topk_site = _opaque(
     lambda scores, top_k, _: scores.new_empty(*scores.shape[:2], top_k, dtype=torch.int32),
 )
 is_long_site = _opaque(
-    "is_long_site(Tensor positions, int threshold)", lambda x, _: x.new_empty(x.shape)
+    "is_long_site(Tensor positions, int threshold, bool dynamic)",
+    lambda x, *_: x.new_empty(x.shape),
 )
 
 
@@ -67,6 +68,12 @@ def unknown_argument(others: dict[str, Any]) -> str | None:
     """The name of an argument that a hook was given and that may change its result."""
     given = (name for name, x in others.items() if x is not None and name not in BOOKKEEPING)
     return next((name for name in given if not name.startswith(("output_", "return_dict"))), None)
+
+
+def check_arguments(what: str, others: dict[str, Any]) -> None:
+    """A stand-in that passed over an argument would give another result than its original."""
+    if name := unknown_argument(others):
+        raise NotImplementedError(f"{what} takes the argument `{name}`")
 
 
 def _attention(

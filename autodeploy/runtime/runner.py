@@ -103,8 +103,8 @@ class Runner:
             self.states = states.tensors
             self._extras.append(states)
             self._memories.append(self.states)
-        if threshold := module.meta.get("long_after"):
-            self._extras.append(LongRequests(threshold, config.max_num_tokens, device))
+        if long_after := module.meta.get("long_after"):
+            self._extras.append(LongRequests(long_after, config.max_num_tokens, device))
         largest = largest_shape(config)
         spans = [table.span(config.max_num_tokens, size) for table in tables]
         blocks = most_blocks(spans, pages, -(-max_seq_len // size))

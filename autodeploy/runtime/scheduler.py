@@ -6,6 +6,7 @@ from itertools import islice
 
 from autodeploy.config import Config
 from autodeploy.custom_ops.block_table import BlockTable, most_pages
+from autodeploy.custom_ops.is_long import LongAfter
 from autodeploy.runtime.page_pool import PagePool
 from autodeploy.runtime.sequence import Sequence, Work
 
@@ -16,12 +17,12 @@ class Scheduler:
     """First come, first served. When pages run out, the youngest sequence starts again later."""
 
     def __init__(
-        self, config: Config, pages: int, long_after: int | None = None,
+        self, config: Config, pages: int, long_after: LongAfter | None = None,
         tables: list[BlockTable] | None = None,
     ) -> None:  # fmt: skip
-        """With LongRoPE, a sequence's keys all change once it grows beyond `long_after` tokens."""
-        self._config, self._long_after = config, long_after
-        self._short: set[Sequence] = set()  # those that have not yet
+        self._config = config
+        self._threshold, self._dynamic = long_after or (0, False)
+        self._short: set[Sequence] = set()  # LongRoPE changes all their keys once they grow long
         self._page_size = config.kv_cache_config.tokens_per_block
         self.pool = PagePool(pages)
         self._tables = tables or [BlockTable()]
@@ -36,7 +37,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
-        if self._long_after and sequence.length <= self._long_after:
+        if sequence.length <= self._threshold and not self._dynamic:
             self._short.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -55,7 +56,7 @@ class Scheduler:
         self._tokens_left, self._rows_left = self._config.max_num_tokens, MAX_SCORED_ROWS
         self._filling.clear()
         for sequence in list(reversed(self.running)) if self._short else ():
-            if sequence in self._short and sequence.length > (self._long_after or 0):
+            if sequence in self._short and sequence.length > self._threshold:
                 self._restart(sequence)
                 sequence.page_hashes.clear()
         for sequence in self.running if self._has_windows else ():
@@ -204,6 +205,12 @@ class Scheduler:
         hashes, size = sequence.page_hashes, self._page_size
         if index == len(hashes):
             tokens = sequence.tokens[index * size : (index + 1) * size].tobytes()
-            before = hashes[-1] if hashes else b"short" * (sequence in self._short)
+            before = hashes[-1] if hashes else self._frequencies(sequence)
             hashes.append(hashlib.sha256(before + tokens).digest())
         return hashes[index]
+
+    def _frequencies(self, sequence: Sequence) -> bytes:
+        """It differs between sequences whose RoPE turns the same tokens differently."""
+        if self._dynamic:
+            return max(sequence.prompt_length, self._threshold).to_bytes(8)
+        return b"short" * (sequence in self._short)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.is_long import LongAfter
 from autodeploy.custom_ops.step import StateSite, Step
 from autodeploy.runtime.sequence import Work
 
@@ -38,16 +39,21 @@ class States:
 
 
 class LongRequests:
-    """Marks the tokens of sequences that are longer than `threshold`."""
+    """Computes `is_long` for a step's tokens."""
 
-    def __init__(self, threshold: int, tokens: int, device: torch.device) -> None:
-        self._threshold = threshold
+    def __init__(self, long_after: LongAfter, tokens: int, device: torch.device) -> None:
+        self._threshold, self._dynamic = long_after
         self._marks = torch.zeros(tokens, dtype=torch.int64, device=device)
 
     def stage(self, batch: list[Work], step: Step) -> None:
         marks = np.zeros(step.shape.tokens, np.int64)
         for work, at in zip(batch, step.host.query_starts.tolist(), strict=False):
-            marks[at : at + work.end - work.start] = work.sequence.length > self._threshold
+            own = marks[at : at + work.end - work.start]
+            if self._dynamic:
+                lengths = np.arange(work.start + 1, work.end + 1).clip(work.sequence.prompt_length)
+                own[:] = (lengths - self._threshold).clip(0)
+            else:
+                own[:] = work.sequence.length > self._threshold
         step.long = _upload(marks, self._marks)
 
 

@@ -1,5 +1,6 @@
 """RoPE whose frequencies depend on the length of the request."""
 
+import copy
 import functools
 
 import pytest
@@ -64,3 +65,35 @@ def test_dynamic_rope_even_if_the_model_object_has_seen_a_longer_sequence():
     model(torch.zeros(1, 600, dtype=torch.long))
     with Exporter(model).deploy() as llm:
         assert_serves(llm, model)
+
+
+@functools.cache
+def dynamic(model_type="llama"):
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    model = tiny_model(model_type, rope_parameters=rope, max_position_embeddings=16)
+    return Exporter(model, max_seq_len=64)
+
+
+def assert_as_generate(model, result):
+    ids, output = torch.tensor([result.prompt_token_ids]), result.outputs[0]
+    expected = copy.deepcopy(model).generate(  # it remembers the longest sequence that it has seen
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=len(output.token_ids),
+        eos_token_id=None, do_sample=False, output_logits=True, return_dict_in_generate=True,
+    ).logits  # fmt: skip
+    for token, entry, logits in zip(output.token_ids, output.logprobs, expected, strict=True):
+        best = logits.log_softmax(-1).max().item()
+        assert entry[token].logprob == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model_type", ["llama", "cohere"])  # cohere interleaves its frequencies
+def test_dynamic_rope_beyond_the_trained_length_is_as_generate(model_type, device):
+    exporter, (prompt,) = dynamic(model_type), random_prompts(40)
+    with exporter.deploy(device, kv_cache_config={"max_tokens": 72}) as llm:
+        llm.engine.overlaps = True
+        results = llm.generate([prompt[:n] for n in (5, 12, 16, 17, 40)], greedy(20, logprobs=0))
+        results += [llm.generate(prompt[:n], greedy(2, logprobs=0))[0] for n in (40, 39)]
+        assert llm.stats.preemptions
+    assert [result.num_cached_tokens for result in results[-2:]] == [36, 0]
+    for result in results:
+        assert_as_generate(exporter.model, result)
