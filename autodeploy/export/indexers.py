@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from autodeploy.custom_ops import recent, sparse_indices
-from autodeploy.export.hooks import causal_topk_site, mask_marker, recent_site
+from autodeploy.export.hooks import causal_topk_site, check_arguments, mask_marker, recent_site
 from autodeploy.export.masks import Probe
 from autodeploy.export.packing import CASTS, RESHAPES
 from autodeploy.export.refusal import refuse
@@ -97,10 +97,12 @@ def _is_upcast(node: Node) -> bool:
 
 
 def _compact_keys(keys: Tensor, attention_mask: Tensor, **others: Any) -> Tensor:
+    check_arguments("a sparse indexer", others)
     return keys  # there is no padding to remove
 
 
 def _select(scores: Tensor, attention_mask: Tensor, budget: int, **others: Any) -> Tensor:
+    check_arguments("a sparse indexer", others)
     return causal_topk_site(scores, budget, 1)
 
 
@@ -108,6 +110,9 @@ def _groups(
     states: Tensor, attention_mask: Tensor, group_size: int, tail: None = None, **others: Any
 ) -> tuple[Tensor, None]:
     """The group that ends at each token, so that what follows is token-wise. Most go unused."""
+    if others.pop("overlap_groups", 0):
+        raise NotImplementedError("keys are compressed in groups of tokens that overlap")
+    check_arguments("a sparse indexer", others)
     return recent_site(states, group_size), None
 
 
@@ -115,6 +120,7 @@ def _select_groups(
     scores: Tensor, attention_mask: Tensor, budget: int, group_size: int,
     include_tail: bool = True, **others: Any,
 ) -> Tensor:  # fmt: skip
+    check_arguments("a sparse indexer", others)
     if not include_tail:
         raise NotImplementedError("a sparse indexer leaves out the unfinished group")
     return causal_topk_site(scores, budget // group_size, group_size)

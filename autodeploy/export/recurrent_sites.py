@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from transformers.activations import ACT2FN
 
 from autodeploy.custom_ops import Decay, Delta, causal_conv, recurrence
-from autodeploy.export.hooks import conv_site, recurrence_site, unknown_argument
+from autodeploy.export.hooks import check_arguments, conv_site, recurrence_site
 from autodeploy.export.refusal import refuse
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import static_shape, value
@@ -19,8 +19,7 @@ TUNING = {"chunk_size", "use_mambapy", "use_associative_scan"}
 
 
 def _check(others: dict[str, Any]) -> None:
-    if name := unknown_argument({k: v for k, v in others.items() if k not in TUNING}):
-        raise NotImplementedError(f"a recurrent layer takes the argument `{name}`")
+    check_arguments("a recurrent layer", {k: v for k, v in others.items() if k not in TUNING})
 
 
 def _conv(
