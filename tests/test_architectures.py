@@ -1,6 +1,7 @@
 """Whole models against transformers, in float32 on the CPU."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from autodeploy import auto_deploy
 from autodeploy.config import Layers
 from autodeploy.custom_ops.registry import Support
+from autodeploy.export.skeleton import build_skeleton
 from autodeploy.transforms.registry import available_passes
 from tests import sweep
 from tests.models import (
@@ -25,7 +27,7 @@ from tests.models import (
     sensitive,
     tiny_model,
 )
-from tests.tiny import TYPES, exported_type
+from tests.tiny import TYPES, build, exported_type
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3"]
 OPTIONAL = [name for name in Layers().merged["transforms"] if not available_passes()[name].required]
@@ -137,3 +139,22 @@ def test_the_sweep_tells_served_refused_and_wrong_apart(monkeypatch):
     assert sweep.judge("cpmant", "cpu").status == "refused"
     monkeypatch.setattr("autodeploy.export.masks.Probe.classify", lambda *arguments: (None, None))
     assert sweep.judge("mistral", "cpu").status == "WRONG"
+
+
+@pytest.mark.parametrize("model_type", ["xglm", "llama"])
+def test_a_float32_object_has_the_buffers_of_a_model_built_in_bfloat16(model_type):
+    model = build(model_type)
+    checkpoint = Exporter(model, torch.bfloat16).checkpoint
+    dtypes = {
+        buffer.dtype for buffer in build_skeleton(checkpoint, torch.bfloat16, False).buffers()
+    }
+    assert dtypes == {torch.bfloat16 if model_type == "xglm" else torch.float32}  # RoPE's
+    assert {buffer.dtype for buffer in model.buffers()} == {torch.float32}
+
+
+def test_compressed_keys_are_refused_with_a_cause():
+    outcome = sweep.judge("deepseek_v4", "cpu")
+    assert outcome.status == "refused"
+    assert re.search(
+        "compressor: .*(groups of tokens that overlap|number of tokens)", outcome.detail
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def build_skeleton(
 ) -> PreTrainedModel:
     if checkpoint.model is not None:
         model = _copy_without_weights(checkpoint.model)
+        cast_buffers(model, dtype)
     else:
         model = _from_config(checkpoint, dtype, trust_remote_code)
     model.config._attn_implementation = model.config._experts_implementation = IMPLEMENTATION
@@ -38,6 +40,19 @@ def auto_class(config: Any) -> Any:
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
+
+
+def cast_buffers(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Cast those that a model built in `dtype` has in it. Others, such as RoPE's, must not be."""
+    others = {n: b for n, b in model.named_buffers() if b.is_floating_point() and b.dtype != dtype}
+    if not others:
+        return
+    with suppress(Exception), torch.device("meta"):  # the user's own class may need other arguments
+        config = copy.deepcopy(model.config)
+        built = type(model)._from_config(config, dtype=dtype, attn_implementation="eager")
+        for name, buffer in built.named_buffers():
+            if name in others and buffer.dtype == dtype:
+                _put(model, name, others[name].to(dtype))
 
 
 def _copy_without_weights(model: PreTrainedModel) -> PreTrainedModel:
