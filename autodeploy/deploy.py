@@ -140,7 +140,8 @@ def deploy(
         if device.type == "cuda":
             with torch.inference_mode():  # as in the engine, or Inductor would compile again
                 sampler.warm_up(runner.warm_up())
-    scheduler = Scheduler(config, memory.pages, module.meta.get("long_after"))
+    tables = module.meta.get("block_tables")
+    scheduler = Scheduler(config, memory.pages, module.meta.get("long_after"), tables)
     engine = Engine(scheduler, runner, sampler, device)
     return LLM(engine, requests, config, module, report, memory)
 

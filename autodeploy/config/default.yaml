@@ -52,6 +52,7 @@ transforms:
   insert_cached_causal_conv: {}
   insert_cached_ssm_attention: {}
   insert_request_lengths: {}
+  assign_block_tables: {}
   # fusion
   tabulate_positions: {}
   fold_mla_prologue: {}
