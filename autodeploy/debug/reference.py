@@ -15,7 +15,8 @@ from autodeploy.checkpoint.recipes import Dequantized, Recipe, Transposed
 from autodeploy.debug.builds import variant
 from autodeploy.debug.requests import Request
 from autodeploy.deploy import Build
-from autodeploy.export.skeleton import auto_class, build_skeleton
+from autodeploy.export.length_rope import has_dynamic_rope
+from autodeploy.export.skeleton import auto_class, build_skeleton, cast_buffers
 from autodeploy.export.stand_ins import plain_torch_functions
 from autodeploy.graph.nodes import recipe
 
@@ -49,6 +50,7 @@ def load_reference(build: Build, dtype: torch.dtype) -> PreTrainedModel:
         model.config._attn_implementation = model.config._experts_implementation = "eager"
         for weight in model.parameters():  # `to` would also round buffers such as RoPE's
             weight.data = weight.data.to(dtype)
+        cast_buffers(model, dtype)
     elif borrowed_weights(build):
         with device:
             model = auto_class(config).from_config(config, **options)
@@ -103,6 +105,8 @@ def reference_logits(model: PreTrainedModel, requests: list[Request]) -> Tensor:
         tail = [position - len(request.ids) for position in request.positions]
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         with plain_torch_functions(model):
+            if has_dynamic_rope(model.config.get_text_config()):
+                model(input_ids=ids[:, :1])  # or it keeps the longest request's frequencies
             output = model(**inputs, use_cache=False, return_dict=True, logits_to_keep=-tail[0])
         rows.append(output.logits[0, tail].float().cpu())
     return torch.cat(rows)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autodeploy.config import Config
+from autodeploy.custom_ops.is_long import LongAfter
 from autodeploy.errors import ConfigError
 from autodeploy.llm import LLM
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
@@ -37,7 +38,10 @@ class Request(NamedTuple):
 class Script:
     """Writes requests of random tokens that fit the model."""
 
-    def __init__(self, vocab_size: int, max_seq_len: int) -> None:
+    def __init__(
+        self, vocab_size: int, max_seq_len: int, long_after: LongAfter | None = None
+    ) -> None:
+        self._long_after = long_after
         self._random, self._vocab_size, self._limit = (
             np.random.default_rng(0),
             vocab_size,
@@ -48,7 +52,12 @@ class Script:
         self, *chunks: int, decodes: int = 0, arrival: int = 0, scored: bool = False
     ) -> Request:
         lengths = itertools.accumulate((*chunks, *[1] * decodes))
-        ends = sorted({min(length, self._limit) for length in lengths})
+        limit = self._limit
+        if self._long_after is not None:  # one uncached pass has one set of RoPE's frequencies
+            threshold, dynamic = self._long_after
+            if dynamic or chunks[0] <= threshold:
+                limit = min(limit, max(threshold, chunks[0]))
+        ends = sorted({min(length, limit) for length in lengths})
         ids = tuple(self._random.integers(self._vocab_size, size=ends[-1]).tolist())
         return Request(ids, tuple(ends), arrival, min(ends[0] - 1, MAX_SCORED) * scored)
 

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from autodeploy.config import Layers
 from autodeploy.config.layers import Source
-from autodeploy.custom_ops import attention
+from autodeploy.custom_ops import attention, is_long
 from autodeploy.custom_ops.backends import BACKENDS
+from autodeploy.custom_ops.is_long import LongAfter
 from autodeploy.debug.blame import Culprit, Search
 from autodeploy.debug.builds import title, variant, with_layers
 from autodeploy.debug.kernel_check import check_kernels, severity
@@ -79,7 +80,7 @@ def verify(
         raise ConfigError("prompt_tokens must be at least 2, and tolerance above 0")
     build = Build(model, with_layers(model, Pipeline(Layers(config, settings)), layers))
     _require_room(build)
-    phases = _phases(Script(build.exported.vocab_size, build.exported.max_seq_len), prompt_tokens)
+    phases = _phases(_script(build), prompt_tokens)
     notes = [f"Both hold the same {kind} weights."] if (kind := borrowed_weights(build)) else []
     notes += _gaps(build, phases, layers, prompt_tokens)
     if reason := _why_not_whole(build):
@@ -117,6 +118,13 @@ def _gaps(build: Build, phases: Phases, layers: int | None, prompt_tokens: int) 
     for reach in sorted({option.window or option.chunk or limit for option in options}):
         if longest <= reach < limit:
             yield f"No request passes the window of {reach} tokens; --prompt-tokens can."
+
+
+def _script(build: Build) -> Script:
+    exported = build.exported
+    sites = map(arguments, exported.graph.graph.find_nodes(op="call_function", target=is_long))
+    long_after = next((LongAfter(site["threshold"], site["dynamic"]) for site in sites), None)
+    return Script(exported.vocab_size, exported.max_seq_len, long_after)
 
 
 def _phases(script: Script, prompt_tokens: int) -> Phases:
