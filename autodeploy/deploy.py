@@ -178,7 +178,8 @@ class Deployment:
                     self.sampler.warm_up(self.runner.warm_up())
 
     def scheduler(self) -> Scheduler:
-        return Scheduler(self.config, self.memory.pages, self.module.meta.get("long_after"))
+        long_after, tables = map(self.module.meta.get, ("long_after", "block_tables"))
+        return Scheduler(self.config, self.memory.pages, long_after, tables)
 
     def llm(self, engine: Engine, requests: RequestBuilder) -> LLM:
         return LLM(engine, requests, self.config, self.module, self.report, self.memory)

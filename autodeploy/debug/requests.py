@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from autodeploy.config import Config
+from autodeploy.custom_ops.is_long import LongAfter
+from autodeploy.errors import ConfigError
 from autodeploy.llm import LLM
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
 
@@ -36,7 +38,10 @@ class Request(NamedTuple):
 class Script:
     """Writes requests of random tokens that fit the model."""
 
-    def __init__(self, vocab_size: int, max_seq_len: int) -> None:
+    def __init__(
+        self, vocab_size: int, max_seq_len: int, long_after: LongAfter | None = None
+    ) -> None:
+        self._long_after = long_after
         self._random, self._vocab_size, self._limit = (
             np.random.default_rng(0),
             vocab_size,
@@ -47,7 +52,12 @@ class Script:
         self, *chunks: int, decodes: int = 0, arrival: int = 0, scored: bool = False
     ) -> Request:
         lengths = itertools.accumulate((*chunks, *[1] * decodes))
-        ends = sorted({min(length, self._limit) for length in lengths})
+        limit = self._limit
+        if self._long_after is not None:  # one uncached pass has one set of RoPE's frequencies
+            threshold, dynamic = self._long_after
+            if dynamic or chunks[0] <= threshold:
+                limit = min(limit, max(threshold, chunks[0]))
+        ends = sorted({min(length, limit) for length in lengths})
         ids = tuple(self._random.integers(self._vocab_size, size=ends[-1]).tolist())
         return Request(ids, tuple(ends), arrival, min(ends[0] - 1, MAX_SCORED) * scored)
 
@@ -66,6 +76,7 @@ class Stepper:
 
     def __init__(self, llm: LLM) -> None:
         self.runner, self._scheduler = llm.engine.runner, llm.engine.scheduler
+        self._memory = llm.memory
 
     def steps(
         self, requests: list[Request]
@@ -80,6 +91,8 @@ class Stepper:
                 active |= {self._add(r): r for r in requests if r.arrival == step}
                 if batch := self._scheduler.schedule():
                     yield batch, self.runner.run(batch), [active[work.sequence] for work in batch]
+                elif active:
+                    raise ConfigError(f"the cache has no room for so long a prompt. {self._memory}")
                 for sequence, _, end, _, _ in (work for work in batch if work.samples):
                     ids, ends, *_ = active[sequence]
                     if end < len(ids):
@@ -93,6 +106,8 @@ class Stepper:
 
     def logits(self, requests: list[Request]) -> Tensor:
         """A row for each of each request's `positions`, in float32 on the CPU."""
+        for cache in self.runner.caches:  # an earlier run's entries could stand in for lost writes
+            cache.zero_()
         found: dict[Request, dict[int, Tensor]] = {request: {} for request in requests}
         for batch, logits, owners in self.steps(requests):
             works = list(zip(owners, batch, strict=True))

@@ -1,16 +1,19 @@
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from autodeploy import CheckpointError, ConfigError, verify
+from autodeploy import CheckpointError, ConfigError, auto_deploy, deploy, profile, verify
 from autodeploy.checkpoint.files import locate
 from autodeploy.checkpoint.recipes import Stored
+from autodeploy.custom_ops import linear, onednn
 from autodeploy.custom_ops.backends import torch_backend
-from autodeploy.custom_ops.registry import Support
-from autodeploy.debug.requests import Stepper
+from autodeploy.custom_ops.registry import OPS, Implementation, Support
+from autodeploy.debug.requests import Script, Stepper
+from autodeploy.formats import Format, Quantized
 from tests.models import PARTICULARS, SMALL, tiny_model
 from tests.quantization.fixtures import CHECKPOINTS
 
@@ -59,6 +62,7 @@ def test_the_phases_are_what_their_names_say(saved, monkeypatch):
         ("rounded_weight", {}, "1.mlp", "linear", PHASES),
         ("wrong_offset", {}, "1.self_attn", "linear", PHASES),
         ("crash", {"after": "fuse_swiglu"}, "1.mlp", "one_token_only", PHASES),
+        ("wrong_dtype", {"after": "fuse_swiglu"}, "1.mlp", "widen", PHASES),
     ],
 )
 def test_a_wrong_pass_in_any_stage_is_named_with_its_node(saved, name, place, module, op, phases):
@@ -67,7 +71,14 @@ def test_a_wrong_pass_in_any_stage_is_named_with_its_node(saved, name, place, mo
     assert result.culprit.pass_name == name
     assert result.culprit.module.startswith(f"model.layers.{module}")
     assert f"= {op}" in result.culprit.call and "modeling_llama.py" in result.culprit.source
-    assert result.culprit.finding.startswith("it raises") == (name == "crash")
+    assert result.culprit.finding.startswith("it raises") == (name in ("crash", "wrong_dtype"))
+
+
+def test_an_op_that_raises_is_named_when_kernels_are_checked_too(saved):
+    fault = planted("crash", after="fuse_swiglu")
+    result = verify(saved(), kv_cache_config={"dtype": "fp8"}, **fault)
+    assert failures(result) == [*PHASES, "one_token_only: reference"]
+    assert result.culprit.pass_name == "crash"
 
 
 def test_a_fault_in_16_bits_is_located_in_float32(saved):
@@ -102,6 +113,43 @@ def test_a_kernel_that_is_wrong_for_one_token_in_one_dtype(saved, monkeypatch, m
     assert result.culprit.pass_name == "select_kernels"
     assert result.culprit.module == "model.layers.0.self_attn"
     assert "the torch kernel of `paged_attention`" in result.culprit.finding
+
+
+def test_an_earlier_run_leaves_nothing_in_the_cache(saved, monkeypatch):
+    right, writes = torch_backend.paged_attention, [True]
+
+    @functools.wraps(right)
+    def paged_attention(q, k, v, cache, *others, **keywords):
+        return right(q, k, v, cache if writes else cache.clone(), *others, **keywords)
+
+    monkeypatch.setattr(torch_backend, "paged_attention", paged_attention)
+    requests = [Script(100, 32).request(5, decodes=1)]
+    with auto_deploy(saved(), device="cpu", kv_cache_config={"max_tokens": 32}) as llm:
+        before = Stepper(llm).logits(requests)
+        writes.clear()
+        assert not torch.allclose(Stepper(llm).logits(requests), before)
+
+
+@pytest.mark.parametrize("tool", [verify, profile])
+def test_a_prompt_that_the_cache_cannot_hold_is_refused(saved, monkeypatch, tool):
+    plan = deploy.plan_memory
+    monkeypatch.setattr(deploy, "plan_memory", lambda *given: replace(plan(*given), pages=2))
+    with pytest.raises(ConfigError, match=r"no room for so long a prompt.*\(64 tokens\)"):
+        tool(saved(), device="cpu")
+
+
+def test_fp8_inputs_excuse_no_error_in_a_small_batch(monkeypatch):
+    @functools.wraps(linear)
+    def wrong(x, weight, **parts):
+        is_hit = isinstance(weight, Quantized) and x.itemsize == 2 and 1 < x.shape[1] <= 8
+        return linear(x * 1.05 if is_hit else x, weight, **parts)
+
+    kernel = Implementation("onednn", onednn.__name__)  # for any weight
+    monkeypatch.setitem(OPS, linear, replace(OPS[linear], implementations=(kernel,)))
+    monkeypatch.setattr(onednn, "linear", wrong)
+    monkeypatch.setattr(Format, "fp8_inputs", True)  # as on a GPU
+    result = verify(CHECKPOINTS / "modelopt-fp8", device="cpu", dtype="bfloat16", layers=1)
+    assert failures(result) == ["linear: onednn"]
 
 
 def test_a_wrong_triton_kernel_is_named(saved, interpreter, monkeypatch):
@@ -150,6 +198,19 @@ def test_a_layer_limit_reads_only_those_layers(saved):
     assert verify(folder, device="cpu", layers=1)
     with pytest.raises(ConfigError, match="at least 1"):
         verify(folder, layers=0)
+
+
+def test_a_model_that_does_not_fit_in_float32_is_refused_before_it_loads(saved, monkeypatch):
+    monkeypatch.setattr("autodeploy.debug.verification.available_memory", lambda device: 300_000)
+    with pytest.raises(ConfigError, match=r"takes 37\d.* KiB, and cpu has 293 KiB .*--layers"):
+        verify(saved(), device="cpu", dtype="bfloat16")
+
+
+def test_it_says_what_it_left_out(saved):
+    result = verify(saved(), device="cpu", layers=9, prompt_tokens=9, max_seq_len=4)
+    assert result.notes == ["The prompts are cut at max_seq_len, 4 tokens."]
+    result = verify(saved("mistral"), device="cpu", layers=1, model_kwargs={"sliding_window": 200})
+    assert "cut after 1 layers" in result.notes[0] and "window of 200" in result.notes[1]
 
 
 def test_a_bare_config_is_verified_on_the_same_random_weights(tmp_path):
