@@ -45,7 +45,7 @@ def deploy_ranks(model: Model, layers: Layers, pipeline: Pipeline, tokenizer: An
         sys.exit(0)  # the rest of the program is for rank 0
     with _failing(group):
         build = Build(model, pipeline)
-        return _lead(build, build.tokenizer(tokenizer), group, lambda: None)
+        return _lead(build, build.tokenizer(tokenizer), group)
 
 
 def work(folder: Path, rank: int, fail: Callable[[BaseException], object]) -> None:
@@ -81,18 +81,21 @@ def _with_workers(model: Model, layers: Layers, pipeline: Pipeline, tokenizer: A
     try:
         build.exported  # noqa: B018 (beside the workers' own exports)
         with _failing(group := workers.connect()):
-            return _lead(build, tokenizer, group, workers.close)
+            return _lead(build, tokenizer, group, workers)
     except BaseException:
         workers.kill()
         workers.close()
         raise
 
 
-def _lead(build: Build, tokenizer: Any, group: Group, dismiss: Callable[[], object]) -> LLM:
+def _lead(build: Build, tokenizer: Any, group: Group, workers: Workers | None = None) -> LLM:
     with BUILDING:
         share = build_share(build.exported, build.pipeline, group)
     requests = share.requests(tokenizer, build.checkpoint.generation_config)
+    dismiss = workers.close if workers else lambda: None
     engine = Leader(share.scheduler(), share.runner, share.sampler, group, dismiss)
+    if workers:
+        engine.on_close.append(workers.restore_threads)
     return share.llm(engine, requests)
 
 

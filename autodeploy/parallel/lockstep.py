@@ -58,9 +58,15 @@ class Leader(Engine):
     ) -> None:  # fmt: skip
         """`dismiss` is called last of all, when the other ranks have left or failed."""
         self.group, self._own_runner, self._dismiss = group, runner, dismiss
+        self.on_close: list[Callable[[], object]] = []  # called in the thread that closes it
         super().__init__(scheduler, cast(Runner, _AllRunners(group, runner)), sampler, group.device)
         group.on_failure.append(lambda failure: self._commands.put(self._check))
         self._commands.put(self._check)
+
+    def close(self) -> None:
+        super().close()
+        for react in self.on_close:
+            react()
 
     def _serve(self) -> None:
         super()._serve()

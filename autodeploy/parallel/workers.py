@@ -71,7 +71,12 @@ class Workers:
                 process.wait(deadline - time.monotonic())
         self.kill()
         self._directory.cleanup()
-        torch.set_num_threads(self._threads)
+        self.restore_threads()
+
+    def restore_threads(self) -> None:
+        """torch keeps a count for each thread, so this mends only the caller's and later ones'."""
+        if self._device.type == "cpu":
+            torch.set_num_threads(self._threads)
 
     def _death(self, seconds: float = 0) -> str | None:
         """What ended the first worker to go. One that was killed comes before those it upset."""

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -110,14 +111,16 @@ def test_a_script_with_no_guard_listens_on_loopback_and_its_worker_dies_with_it(
 
 
 @pytest.mark.ranks
-def test_a_model_object_with_a_plugin_and_closing(tmp_path):
+def test_a_model_object_with_a_plugin_and_closing(tmp_path, request):
     (plugin := tmp_path / "plugin.py").write_text(PLUGIN)
     model, before = exported("qwen3_moe").model, set(psutil.Process().children())
-    threads = torch.get_num_threads()
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     with auto_deploy(model, plugins=[plugin], transforms={"sign": {}}, **ON_CPUS) as llm:
         (worker,) = set(psutil.Process().children()) - before
         assert_serves(llm, model)
-    assert not worker.is_running() and torch.get_num_threads() == threads
+        assert torch.get_num_threads() == 1
+    assert not worker.is_running() and torch.get_num_threads() == 2
     assert {path.name for path in tmp_path.glob("signed-*")} == {"signed-0", "signed-1"}
 
 
