@@ -38,6 +38,7 @@ class Group:
         self.on_failure: list[Callable[[AutoDeployError], object]] = []
         self.cause: Callable[[], str | None] = lambda: None  # what a launcher knows of a death
         self._failing, self._leaving = threading.Lock(), threading.Event()
+        self._nccl: Any = None
         store.set_timeout(FOREVER)
         self._gloo: Any = self._connect(store, "messages", FOREVER, loopback)
         heart = self._connect(store, "heart", FOREVER if loopback else SILENCE, loopback)
@@ -48,7 +49,6 @@ class Group:
         place = socket.gethostname(), on_gpu and str(torch.cuda.get_device_properties(device).uuid)
         places = self.collect(place)
         self.sharing = places.count(place)  # the ranks that use this device's memory
-        self._nccl: Any = None
         if on_gpu and len(set(places)) == size:  # NCCL refuses two ranks on one GPU
             self._start_nccl(store, loopback)
 
