@@ -15,7 +15,16 @@ from autodeploy.config import Layers
 from autodeploy.deploy import Build
 from autodeploy.parallel import group
 from autodeploy.transforms import Pipeline
-from tests.models import SMALL, assert_serves, byte_tokenizer, exported, greedy, random_prompts
+from tests.export.test_length_rope import assert_as_generate, dynamic
+from tests.models import (
+    SMALL,
+    assert_matches,
+    assert_serves,
+    byte_tokenizer,
+    exported,
+    greedy,
+    random_prompts,
+)
 from tests.parallel.threads import build_shares, on_ranks
 
 
@@ -43,6 +52,24 @@ def test_sampling_schemas_aborts_and_preemption_are_as_in_one_process(overlaps):
         found = llm.generate(prompts, params)
         assert llm.stats.preemptions and llm.stats.free_pages == llm.stats.total_pages
     assert [result.outputs for result in found] == [result.outputs for result in expected]
+
+
+def test_windowed_layers_give_their_pages_to_other_requests():
+    exporter = exported("gemma3_text")
+    with on_ranks(exporter, 2, kv_cache_config={"max_tokens": 48}) as (llm, shares):
+        llm.engine.overlaps = True
+        results = llm.generate(random_prompts(30, 21, 9), greedy(16, logprobs=3))
+        assert llm.stats.preemptions and all(share.memory.spans[0] for share in shares)
+    for result in results:
+        assert_matches(exporter.model, result)
+
+
+def test_every_rank_turns_dynamic_rope_by_the_requests_length():
+    with on_ranks(dynamic(), 2) as (llm, _):
+        llm.engine.overlaps = True
+        results = llm.generate(random_prompts(12, 40), greedy(8, logprobs=0))
+    for result in results:
+        assert_as_generate(dynamic().model, result)
 
 
 def test_a_step_whose_message_takes_two_exchanges(monkeypatch):
