@@ -1,4 +1,4 @@
-"""Real checkpoints against transformers. They are downloaded, so `-m "not hub"` skips them."""
+"""Real checkpoints against transformers. They are downloaded, hence the `hub` marker."""
 
 import os
 
@@ -14,6 +14,7 @@ from tests.yardstick import MODEST, assert_within_yardstick
 pytestmark = pytest.mark.hub
 
 SMOLLM = os.environ.get("SMOLLM2_FOLDER", "HuggingFaceTB/SmolLM2-135M-Instruct")
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = ["Once upon a time", "def fibonacci(n):\n", "Zürich 東京 🙂", "One, two, three. " * 12]
 
 
@@ -26,7 +27,7 @@ def load(name, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", [SMOLLM, "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+    "name", [SMOLLM, "openai-community/gpt2", pytest.param(GRANITE, marks=pytest.mark.slow)]
 )
 def test_greedy_text_and_logprobs_alone_and_in_a_mixed_batch(name):
     model = load(name, torch.float32)

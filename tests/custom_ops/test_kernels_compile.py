@@ -24,6 +24,7 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8
         ("llama-8b-fp8", 100, []),
     ],
 )
+@pytest.mark.slow
 def test_kernels_compile_and_fit(model, capability, settings):
     script = Path(__file__).with_name("compile_kernels.py")
     done = subprocess.run(

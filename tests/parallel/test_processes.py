@@ -25,7 +25,6 @@ from tests.models import (
     greedy,
     reference_logprobs,
 )
-from tests.server.harness import Caller
 from tests.test_real_models import PROMPTS, SMOLLM, load
 
 PROMPT = [5, 9, 200, 31, 77]
@@ -110,7 +109,7 @@ def test_a_script_with_no_guard_listens_on_loopback_and_its_worker_dies_with_it(
     assert has_ended(worker) and not list(tmp_path.glob("autodeploy-*"))
 
 
-@pytest.mark.ranks
+@pytest.mark.slow
 def test_a_model_object_with_a_plugin_and_closing(tmp_path, request):
     (plugin := tmp_path / "plugin.py").write_text(PLUGIN)
     model, before = exported("qwen3_moe").model, set(psutil.Process().children())
@@ -124,7 +123,7 @@ def test_a_model_object_with_a_plugin_and_closing(tmp_path, request):
     assert {path.name for path in tmp_path.glob("signed-*")} == {"signed-0", "signed-1"}
 
 
-@pytest.mark.ranks
+@pytest.mark.slow
 def test_a_worker_that_fails_while_building_gives_its_error(folder, tmp_path):
     (plugin := tmp_path / "plugin.py").write_text(PLUGIN + "    1 / (rank - 1)\n")
     before = set(psutil.Process().children())
@@ -140,10 +139,11 @@ def test_a_model_object_that_cannot_be_sent_is_refused(monkeypatch):
 
 
 def test_the_server_answers_and_exits_when_an_idle_rank_dies(folder, start):
+    harness = pytest.importorskip("tests.server.harness")  # it needs the `openai` package
     settings = "--set=world_size=2", "--set=device=cpu"
     server = start("-m", "autodeploy", "serve", folder, "--port=0", "--name=tiny", *settings)
     ports = (re.search(r"http://127.0.0.1:(\d+)", line) for line in server.stderr)
-    caller = Caller(int(next(filter(None, ports))[1]))
+    caller = harness.Caller(int(next(filter(None, ports))[1]))
     assert caller.call("/health")[0] == 200
     (choice,) = caller.complete(
         model="tiny", prompt=PROMPT, max_tokens=1, temperature=0, logprobs=1
@@ -156,7 +156,7 @@ def test_the_server_answers_and_exits_when_an_idle_rank_dies(folder, start):
     assert "rank 1 was killed by signal 9" in server.stderr.read()
 
 
-@pytest.mark.ranks
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [None, 0, 1])
 def test_two_nodes_under_torchrun(folder, start, tmp_path, victim):
     ending = (
@@ -178,7 +178,7 @@ def test_two_nodes_under_torchrun(folder, start, tmp_path, victim):
 
 
 @pytest.mark.hub
-@pytest.mark.ranks
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4])
 def test_smollm2_whose_heads_do_not_divide(size):
     model = load(SMOLLM, torch.float32)

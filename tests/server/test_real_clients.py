@@ -112,6 +112,7 @@ def test_smollm2_follows_a_schema_and_refuses_tools(smollm):
     assert status == 400 and "leaves out `tools`" in refusal["error"]["message"]
 
 
+@pytest.mark.slow
 def test_granite_calls_a_tool_and_uses_its_result():
     folder = folder_of("ibm-granite/granite-3.1-1b-a400m-instruct")
     template = yaml.safe_load(GRANITE_TEMPLATE.read_text())
