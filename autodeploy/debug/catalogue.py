@@ -62,7 +62,8 @@ def options(model: type[BaseModel] = PassOptions, file: str = "") -> list[Option
     for name, field in model.model_fields.items():
         comment = re.search(rf"^    {name}: (?:.*\n    [ \])])*.*  # (.*)", source, re.MULTILINE)
         meaning = field.description or (comment[1][0].upper() + comment[1][1:] if comment else "")
-        adapter: TypeAdapter[Any] = TypeAdapter(field.annotation)  # type: ignore[arg-type]
+        annotation: Any = field.annotation
+        adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         default = "required"
         if not field.is_required():
             default = adapter.dump_json(field.get_default(call_default_factory=True)).decode()
