@@ -10,18 +10,17 @@ from torch import Tensor
 from autodeploy.custom_ops.penalise import penalise
 from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens
 from autodeploy.custom_ops.registry import Target, fastest
-from autodeploy.custom_ops.token_floors import token_floors
+from autodeploy.custom_ops.score_tokens import ROW_BLOCK, score_tokens
 from autodeploy.runtime.adjustments import add_biases, apply_grammars, penalty_inputs
 from autodeploy.runtime.sequence import Work
 from autodeploy.runtime.transfer import download, upload
 
-ROW_BLOCK = 64  # rows sorted or softmaxed at once, which bounds the scratch memory
 SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, so that a sequence's positions all get different seeds
 
 
 def sampler_bytes(max_batch_size: int, vocab_size: int) -> int:
-    """Two float32 copies of the logits or a count of each 16-bit value, and a block's sort."""
-    return max(vocab_size, 1 << 15) * (8 * max_batch_size + 48 * ROW_BLOCK)
+    """Three float32 copies of the logits, and what scoring a block of rows takes."""
+    return vocab_size * (12 * max_batch_size + 16 * ROW_BLOCK)
 
 
 class Scores(NamedTuple):
@@ -49,12 +48,10 @@ class Sampler:
     def __init__(self, out: Tensor, logits_dtype: torch.dtype) -> None:
         """`out` [max_batch_size, 2] keeps each step's picks on the device for the next."""
         self._out, self._device = out, out.device
-        target = Target.of(out.device)
-        # Adjusted logits are float32, whatever the model's are.
-        examples = {d: {"logits": torch.empty(0, dtype=d)} for d in (logits_dtype, torch.float32)}
-        self._pick_tokens = fastest(pick_tokens, target, examples[logits_dtype])
-        self._penalise = fastest(penalise, target, examples[logits_dtype])
-        self._token_floors = {d: fastest(token_floors, target, e) for d, e in examples.items()}
+        example = Target.of(out.device), {"logits": torch.empty(0, dtype=logits_dtype)}
+        self._penalise = fastest(penalise, *example)
+        self._pick_tokens = fastest(pick_tokens, *example)
+        self._score_tokens = fastest(score_tokens, *example)
 
     def sample(self, logits: Tensor, batch: list[Work], in_flight: Callable[[int], int]) -> Samples:
         """Pick a token for every sequence. Those in mid-prompt simply ignore theirs."""
@@ -63,17 +60,17 @@ class Sampler:
         penalties = penalty_inputs(batch, self._out[:, 0])
         adjusted = add_biases(self._penalise(raw, *penalties) if penalties else raw, batch)
         adjusted = apply_grammars(adjusted, batch, in_flight)
-        self._pick_tokens(adjusted, self._draw(adjusted, batch), picks)
+        self._pick_tokens(adjusted, self._draw(batch), picks)
 
         scores = prompt_scores = None
         wanted = [w.sequence.sampling.logprobs for w in batch if w.samples]
         if sizes := [size for size in wanted if size is not None]:
-            scores = _score(raw, picks[:, 0], max(sizes))
+            scores = self._score(raw, picks[:, 0], max(sizes))
         if scored := [work for work in batch if work.scored]:
             following = [w.sequence.tokens[w.scored.start + 1 : w.scored.stop + 1] for w in scored]
             size = max(work.sequence.sampling.prompt_logprobs or 0 for work in scored)
             tokens = upload(np.concatenate(following), self._device)
-            prompt_scores = _score(logits[count:], tokens, size)
+            prompt_scores = self._score(logits[count:], tokens, size)
         picks = download(picks)
         ready = torch.cuda.current_stream().record_event() if logits.is_cuda else None
         return Samples(picks, scores, prompt_scores, ready)
@@ -82,26 +79,18 @@ class Sampler:
         """Compile greedy sampling. The other kinds compile when a request first uses them."""
         self._pick_tokens(logits, None, self._out[: len(logits)])
 
-    def _draw(self, logits: Tensor, batch: list[Work]) -> Draw | None:
+    def _draw(self, batch: list[Work]) -> Draw | None:
         settings = [work.sequence.sampling for work in batch]
         if not any(sampling.temperature for sampling in settings):
             return None
         seeds = [
             (s.seed + w.end * SEED_STRIDE) % 2**63 for s, w in zip(settings, batch, strict=True)
         ]
-        table = np.array([(s.temperature, s.top_k, s.top_p, s.min_p) for s in settings], np.float32)
-        filters = upload(table, self._device)
-        floors = None
-        if any(s.top_k or s.top_p < 1 or s.min_p for s in settings):
-            floors = self._token_floors[logits.dtype](logits, filters)
-        return Draw(filters[:, 0], floors, upload(np.array(seeds), self._device))
+        filters = np.array(
+            [(s.temperature, s.top_k, s.top_p, s.min_p) for s in settings], np.float32
+        )
+        return Draw(upload(filters, self._device), upload(np.array(seeds), self._device))
 
-
-def _score(logits: Tensor, tokens: Tensor, size: int) -> Scores:
-    blocks = []
-    for rows, own in zip(logits.split(ROW_BLOCK), tokens[:, None].split(ROW_BLOCK), strict=True):
-        logprobs = rows.log_softmax(-1, dtype=torch.float32)
-        ids = torch.cat((own, logprobs.topk(min(size, logits.shape[1])).indices), 1)
-        values = logprobs.gather(1, ids)
-        blocks.append((ids, values, (logprobs > values[:, :1]).sum(1) + 1))
-    return Scores(*(download(torch.cat(parts)).numpy() for parts in zip(*blocks, strict=True)))
+    def _score(self, logits: Tensor, tokens: Tensor, count: int) -> Scores:
+        scores = self._score_tokens(logits, tokens, min(count, logits.shape[1]))
+        return Scores(*(download(field).numpy() for field in scores))

@@ -17,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 from autodeploy import build_graph
 from autodeploy.config import parse_assignment
 from autodeploy.custom_ops.backends.triton_backend import Planner
-from autodeploy.custom_ops.kernels.floors import token_floors
 from autodeploy.custom_ops.kernels.penalties import penalise
 from autodeploy.custom_ops.kernels.sampling import pick_tokens
+from autodeploy.custom_ops.kernels.scores import score_tokens
 from autodeploy.custom_ops.penalise import History
 from autodeploy.custom_ops.pick_tokens import Draw
 from autodeploy.custom_ops.step import StepShape
@@ -62,11 +62,11 @@ def run_steps(folder, capability, *assignments):
         logits = graph(
             inputs.token_ids[None], inputs.positions[None], inputs.logit_rows, step, *memories
         )
-    token_floors(logits[0], torch.empty(1, 4, device=meta))
     floats = torch.empty(1, device=meta)
     ids = floats.long()
     penalise(logits[0], History(ids, buffer.samples[:, 0], ids, 1), floats)
-    pick_tokens(logits[0], Draw(floats, floats, floats.long()), buffer.samples)
+    pick_tokens(logits[0], Draw(floats, ids), buffer.samples)
+    score_tokens(logits[0], ids, 5)
 
 
 def resources(kernel):
