@@ -52,7 +52,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """Complete one prompt or several, given as text or token ids."""
-        return self._run(self._build(_as_batch(prompts), sampling_params))
+        return self._run(self._requests.build(_as_batch(prompts), sampling_params))
 
     def chat(
         self,
@@ -64,7 +64,7 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
         conversations: Any = messages if several else [messages]
         prompts = [self.render_chat(c, **template_arguments) for c in conversations]
-        return self._run(self._build(prompts, sampling_params, add_special_tokens=False))
+        return self._run(self._requests.build(prompts, sampling_params, add_special_tokens=False))
 
     def chat_prompt(self, messages: Conversation, **template_arguments: Any) -> list[int]:
         """The token ids that `chat` would send, for `stream`."""
@@ -75,7 +75,8 @@ class LLM:
         return self._requests.text.render_chat(messages, **template_arguments)
 
     def tokenize(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._requests.text.encode(text, add_special_tokens)
+        self._requests.text.check(text)
+        return next(self._requests.text.encode([text], add_special_tokens))
 
     def detokenize(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         self._requests.text.require("turning ids into text")
@@ -103,7 +104,8 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """`generate` for asyncio. Cancelling the task cancels its requests."""
-        requests = await asyncio.to_thread(self._build, _as_batch(prompts), sampling_params)
+        batch = _as_batch(prompts)
+        requests = await asyncio.to_thread(self._requests.build, batch, sampling_params)
         events: list[Event] = []
         with Generation(self.engine, requests) as generation:
             while generation.unfinished:
@@ -127,8 +129,10 @@ class LLM:
         add_special_tokens: bool = True,
     ) -> Generation:
         """Check and tokenize now, and stream later, several pieces at a time: for servers."""
-        options = {"streams": True, "add_special_tokens": add_special_tokens}
-        return Generation(self.engine, self._build(_as_batch(prompts), sampling_params, **options))
+        requests = self._requests.build(
+            _as_batch(prompts), sampling_params, streams=True, add_special_tokens=add_special_tokens
+        )
+        return Generation(self.engine, requests)
 
     @property
     def stats(self) -> Stats:
@@ -159,23 +163,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _build(self, prompts: Sequence[Any], params: Params, **options: bool) -> list[Request]:
-        """Check every request before any of them runs."""
-        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"{len(prompts)} prompts came with {len(each)} SamplingParams")
-        requests = []
-        for index, pair in enumerate(zip(prompts, each, strict=True)):
-            try:
-                requests.append(self._requests.build(*pair, **options))
-            except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}" if prompts[1:] else error) from None
-        return requests
-
     def _build_stream(self, prompt: Prompt, params: SamplingParams | None) -> Request:
         if getattr(params, "prompt_logprobs", None) is not None:
             raise RequestError("a stream has no prompt logprobs; use `generate`")
-        return self._requests.build(prompt, params, streams=True)
+        return self._requests.build([prompt], [params], streams=True)[0]
 
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
         completions, events = completions_of(requests), []

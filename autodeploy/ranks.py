@@ -92,10 +92,7 @@ def _lead(build: Build, tokenizer: Any, group: Group, workers: Workers | None = 
     with BUILDING:
         share = build_share(build.exported, build.pipeline, group)
     requests = share.requests(tokenizer, build.checkpoint.generation_config)
-    dismiss = workers.close if workers else lambda: None
-    engine = Leader(share.scheduler(), share.runner, share.sampler, group, dismiss)
-    if workers:
-        engine.on_close.append(workers.restore_threads)
+    engine = Leader(share.scheduler(), share.runner, share.sampler, group, workers)
     return share.llm(engine, requests)
 
 

@@ -1,6 +1,5 @@
 """`autodeploy serve`."""
 
-import gc
 import os
 import threading
 from pathlib import Path
@@ -61,7 +60,6 @@ def serve(
     )  # fmt: skip
     with bind(host, port) as listener, deploy(model, config, assignments) as llm:
         server = Server(llm, settings)
-        gc.freeze()  # or each full collection would pause every stream to walk the compiler's heap
         try:
             server.run([listener])
         finally:  # closing waits for the engine's step, which may never end

@@ -1,7 +1,6 @@
 """Rank 0 alone schedules and samples. The others run the steps that it sends them."""
 
 from array import array
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -12,6 +11,7 @@ from autodeploy.custom_ops.collectives import COLLECTIVES
 from autodeploy.errors import AutoDeployError, ConfigError
 from autodeploy.graph.nodes import op_name
 from autodeploy.parallel.group import Group
+from autodeploy.parallel.workers import Workers
 from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.memory import MemoryPlan
 from autodeploy.runtime.runner import Runner
@@ -54,19 +54,18 @@ class Leader(Engine):
 
     def __init__(
         self, scheduler: Scheduler, runner: Runner, sampler: Sampler, group: Group,
-        dismiss: Callable[[], object],
+        workers: Workers | None = None,
     ) -> None:  # fmt: skip
-        """`dismiss` is called last of all, when the other ranks have left or failed."""
-        self.group, self._own_runner, self._dismiss = group, runner, dismiss
-        self.on_close: list[Callable[[], object]] = []  # called in the thread that closes it
+        """`workers` are the other ranks' processes, if this one started them."""
+        self.group, self._own_runner, self._workers = group, runner, workers
         super().__init__(scheduler, cast(Runner, _AllRunners(group, runner)), sampler, group.device)
         group.on_failure.append(lambda failure: self._commands.put(self._check))
         self._commands.put(self._check)
 
     def close(self) -> None:
         super().close()
-        for react in self.on_close:
-            react()
+        if self._workers:
+            self._workers.restore_threads()
 
     def _serve(self) -> None:
         super()._serve()
@@ -76,7 +75,8 @@ class Leader(Engine):
         except Exception as error:
             self.group.fail(error)
         _leave(self.group, self._own_runner)
-        self._dismiss()
+        if self._workers:
+            self._workers.close()
 
     def _collect(self, batch: list[Work], samples: Samples) -> None:
         samples.wait()

@@ -28,9 +28,9 @@ class Completion:
         self.sequence = sequence
         self.prompt_logprobs: list[Logprobs | None] = [None]
         self._text, self._streams = text, streams
-        has_text = text.tokenizer is not None
-        decode = text.decode if params.skip_special_tokens else text.decode_all
-        self._detokenizer = Detokenizer(decode, sequence.tokens) if has_text else None
+        self._detokenizer = None
+        if text.tokenizer is not None:
+            self._detokenizer = text.detokenizer(sequence.tokens, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop) if params.stop else None
         self.output = self._blank(index)  # what has not been delivered yet, or the last piece
         self._pieces: list[str] = []
@@ -78,13 +78,13 @@ class Completion:
         return text if output.finish_reason is None else text + self._stop_strings.held
 
     def _blank(self, index: int) -> CompletionOutput:
-        wants_logprobs = self.sequence.sampling.logprobs is not None
-        return CompletionOutput(index, logprobs=[] if wants_logprobs else None)
+        logprobs: list[Logprobs] | None = None if self.sequence.sampling.logprobs is None else []
+        return CompletionOutput(index, "", [], logprobs)
 
     def _logprobs(self, scores: Scores, row: int, size: int) -> Logprobs:
-        tokens, values = (field[row, : size + 1].tolist() for field in scores[:2])
-        ranks = [int(scores.ranks[row]), *range(1, len(tokens))]
-        entries: Logprobs = {}
-        for token, value, rank in zip(tokens, values, ranks, strict=True):
-            entries.setdefault(token, Logprob(value, rank, self._text.spell(token)))
+        tokens = scores.tokens[row, : size + 1].tolist()
+        values = scores.logprobs[row, : size + 1].tolist()
+        found = map(Logprob, values, range(size + 1), map(self._text.spell, tokens))
+        entries = dict(zip(tokens, found, strict=True))
+        entries[tokens[0]].rank = scores.ranks.item(row)
         return entries

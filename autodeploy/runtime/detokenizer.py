@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[list[int]], str]
+Spell = Callable[[int], str]
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 MAX_CONTEXT = 8
@@ -12,8 +13,9 @@ MAX_HELD = 32  # tokens; each new one decodes them all again, in the engine's th
 class Detokenizer:
     """A token's text depends on those before it, so each is decoded after a short context."""
 
-    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, decode: Decode, prompt: Sequence[int], alone: Spell | None = None) -> None:
+        """`alone` is for tokenizers in which a token of whole characters needs no context."""
+        self._decode, self._alone = decode, alone
         self._context: list[int] = []
         self._context_text = ""
         self._held: list[int] = []  # tokens that end in part of a character
@@ -24,6 +26,8 @@ class Detokenizer:
                 break
 
     def push(self, token: int) -> str:
+        if self._alone and not self._held and INCOMPLETE not in (text := self._alone(token)):
+            return text
         self._held.append(token)
         text = self.held_text()
         if text.endswith(INCOMPLETE):

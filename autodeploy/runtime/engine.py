@@ -180,10 +180,11 @@ class Engine:
         scored = range(0)
         for row, (token, finite) in enumerate(samples.picks.tolist()):
             work = batch[row]
-            scored = range(scored.stop, scored.stop + len(work.scored))
+            if work.scored:
+                scored = range(scored.stop, scored.stop + len(work.scored))
             if (completion := self._open.get(work.sequence)) is None:
                 continue  # it ended while this step was in flight
-            if scored and samples.prompt_scores is not None:
+            if work.scored and samples.prompt_scores is not None:
                 completion.add_prompt_scores(samples.prompt_scores, scored)
                 finite &= not np.isnan(samples.prompt_scores.logprobs[scored]).any()
             if not finite:

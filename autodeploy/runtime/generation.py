@@ -53,7 +53,7 @@ class Generation:
             self._unscored.difference_update(number for number, _ in events)
             if self._unscored:
                 events += await self._inbox.take(pause)
-        self.unfinished -= sum(is_last(event) for _, event in events)
+        self.unfinished -= sum([is_last(event) for _, event in events])
         return events
 
     def results(self) -> list[RequestOutput]:
@@ -65,11 +65,11 @@ class _Bell:
     """Wakes an event loop once for all the tasks that a step has news for."""
 
     def __init__(self) -> None:
-        self._due: deque[asyncio.Event] = deque()
+        self._due: deque[_Inbox] = deque()
         self._rung = False
 
-    def ring(self, loop: asyncio.AbstractEventLoop, arrival: asyncio.Event) -> None:
-        self._due.append(arrival)
+    def ring(self, loop: asyncio.AbstractEventLoop, inbox: "_Inbox") -> None:
+        self._due.append(inbox)
         if not self._rung:
             self._rung = True
             with suppress(RuntimeError):  # the loop has closed, and nobody is listening
@@ -78,7 +78,7 @@ class _Bell:
     def _answer(self) -> None:
         self._rung = False
         while self._due:
-            self._due.popleft().set()
+            self._due.popleft().wake()
 
 
 _BELLS: WeakKeyDictionary[asyncio.AbstractEventLoop, _Bell] = WeakKeyDictionary()
@@ -91,24 +91,31 @@ class _Inbox:
         self._loop = asyncio.get_running_loop()
         self._bell = _BELLS.setdefault(self._loop, _Bell())
         self._events: deque[Numbered] = deque()
-        self._arrival = asyncio.Event()
-        self._awaited = False
+        self._sleep: asyncio.Future[None] | None = None
+        self._awaited = self._ended = False
 
     def put(self, number: int, event: Event) -> None:
         self._events.append((number, event))
-        if self._awaited or is_last(event):
-            self._awaited = False
-            self._bell.ring(self._loop, self._arrival)
+        if is_last(event):
+            self._ended = True
+        elif not self._awaited:
+            return
+        self._awaited = False
+        self._bell.ring(self._loop, self)
+
+    def wake(self) -> None:
+        if self._sleep is not None and not self._sleep.done():
+            self._sleep.set_result(None)
 
     async def take(self, pause: float) -> list[Numbered]:
-        if pause:
-            timer = self._loop.call_later(pause, self._arrival.set)
-            await self._arrival.wait()
+        if pause and not self._ended:
+            timer, self._sleep = self._loop.call_later(pause, self.wake), self._loop.create_future()
+            await self._sleep
             timer.cancel()
         while True:
-            self._arrival.clear()
             self._awaited = True  # before looking, or an event put in between would wake nobody
             if self._events:
-                self._awaited = False
+                self._awaited = self._ended = False
                 return [self._events.popleft() for _ in range(len(self._events))]
-            await self._arrival.wait()
+            self._sleep = self._loop.create_future()
+            await self._sleep

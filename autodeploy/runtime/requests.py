@@ -3,9 +3,12 @@
 import logging
 import secrets
 from array import array
+from collections import abc
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from itertools import compress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +35,9 @@ GENERATION_CONFIG = {
 GENERATION_CONFIG_IF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 MAX_CHARACTERS_PER_TOKEN = 128  # longer text is refused without tokenizing it
+EMPTY = "the prompt is empty"
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -76,10 +82,25 @@ class RequestBuilder:
         self._eos_ids = [token for token in self._eos_ids if 0 <= token < limits.vocab_size]
 
     def build(
-        self, prompt: object, params: object, streams: bool = False, add_special_tokens: bool = True
+        self, prompts: abc.Sequence[Any], params: object, streams: bool = False,
+        add_special_tokens: bool = True,
+    ) -> list[Request]:  # fmt: skip
+        """`params` is one `SamplingParams` or None for all prompts, or a list with one for each."""
+        if not isinstance(params, list | tuple):
+            resolved = [self._resolve(params)] * len(prompts)
+        elif len(params) == len(prompts):
+            resolved = _for_each_prompt(self._resolve, params)
+        else:
+            raise RequestError(f"{len(prompts)} prompts came with {len(params)} SamplingParams")
+        are_texts = _for_each_prompt(self._is_text, prompts)
+        encoded = self.text.encode(list(compress(prompts, are_texts)), add_special_tokens)
+        ids = (next(encoded) if is_text else p for p, is_text in zip(prompts, are_texts, strict=True))
+        return _for_each_prompt(partial(self._request, streams), prompts, ids, resolved)
+
+    def _request(
+        self, streams: bool, prompt: object, given_ids: object, params: SamplingParams
     ) -> Request:
-        ids = self._token_ids(prompt, add_special_tokens)
-        params = self._resolve(SamplingParams() if params is None else params)
+        ids = self._token_ids(given_ids)
         room = min(self.limits.max_seq_len, self.limits.cache_tokens + 1)
         new_tokens = params.max_tokens or max(DEFAULT_MAX_TOKENS, params.min_tokens or 0)
         max_length = min(len(ids) + new_tokens, room)
@@ -102,25 +123,31 @@ class RequestBuilder:
             raise RequestError("a JSON schema needs an end-of-text token, and this model has none")
         return compile_schema(schema, self.vocabulary)
 
-    def _token_ids(self, prompt: Any, add_special_tokens: bool) -> np.ndarray:
-        limits = self.limits
-        if isinstance(prompt, str):
-            if len(prompt) > limits.max_seq_len * MAX_CHARACTERS_PER_TOKEN:
-                raise RequestError(
-                    f"the prompt has {len(prompt)} characters, over {MAX_CHARACTERS_PER_TOKEN} "
-                    f"for each of max_seq_len's {limits.max_seq_len} tokens"
-                )
-            prompt = self.text.encode(prompt, add_special_tokens) if prompt else []
-        elif isinstance(prompt, torch.Tensor):
+    def _is_text(self, prompt: object) -> bool:
+        """Text that cannot be tokenized is refused here."""
+        if not isinstance(prompt, str):
+            return False
+        if not prompt:
+            raise RequestError(EMPTY)
+        if len(prompt) > self.limits.max_seq_len * MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"the prompt has {len(prompt)} characters, over {MAX_CHARACTERS_PER_TOKEN} "
+                f"for each of max_seq_len's {self.limits.max_seq_len} tokens"
+            )
+        self.text.check(prompt)
+        return True
+
+    def _token_ids(self, prompt: Any) -> np.ndarray:
+        limits, ids = self.limits, np.array(None)
+        if isinstance(prompt, torch.Tensor):
             prompt = prompt.tolist()
-        try:
-            if isinstance(prompt, list | tuple):
-                array("q", prompt)  # numpy would widen every item to the longest string among them
-            ids = np.array(prompt)
-        except (ValueError, TypeError, OverflowError):
-            ids = np.array(None)
+        with suppress(ValueError, TypeError, OverflowError):
+            if not isinstance(prompt, list | tuple):
+                ids = np.array(prompt)
+            elif not (prompt and isinstance(prompt[0], bool)):
+                ids = np.array(array("q", prompt))  # numpy alone is slower, and takes strings too
         if ids.size == 0:
-            raise RequestError("the prompt is empty")
+            raise RequestError(EMPTY)
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise RequestError(f"a prompt is text or a flat list of token ids, not {prompt!r:.80}")
         if len(ids) >= limits.max_seq_len:
@@ -148,6 +175,7 @@ class RequestBuilder:
                 raise RequestError(f"{where} has the id {token}, outside the vocabulary of {size}")
 
     def _resolve(self, params: object) -> SamplingParams:
+        params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {type(params).__name__}")
         given = {name: value for name, value in vars(params).items() if value is not None}
@@ -193,6 +221,19 @@ class RequestBuilder:
             logprobs=params.logprobs,
             prompt_logprobs=params.prompt_logprobs if index == 0 else None,
         )
+
+
+def _for_each_prompt(
+    work: abc.Callable[..., Result], first: abc.Sequence[Any], *others: abc.Iterable[Any]
+) -> list[Result]:
+    """As `map`. An error says which of several prompts it is about."""
+    results: list[Result] = []
+    try:
+        for arguments in zip(first, *others, strict=True):
+            results.append(work(*arguments))
+    except RequestError as error:
+        raise RequestError(f"prompt {len(results)}: {error}" if first[1:] else error) from None
+    return results
 
 
 def _defaults(generation_config: Any) -> dict[str, Any]:

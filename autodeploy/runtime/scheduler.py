@@ -11,6 +11,7 @@ from autodeploy.runtime.page_pool import PagePool
 from autodeploy.runtime.sequence import Sequence, Work
 
 MAX_SCORED_ROWS = 256  # a step's rows of logits for prompt logprobs, which bounds their memory
+NOT_SCORED = range(0)
 
 
 class Scheduler:
@@ -64,8 +65,14 @@ class Scheduler:
                 self._pass(sequence, block)
         batch, preemptions = [], self.preemptions
         for sequence in list(self.running):
-            runs = sequence in self.running and sequence.length < sequence.max_length
-            if runs and self._has_budget(sequence) and self._grow(sequence):
+            if (length := sequence.length) >= sequence.max_length or sequence not in self.running:
+                continue
+            start = sequence.computed
+            if start == length - 1 and length % self._page_size > 1 and self._tokens_left:
+                # Most work is such a token, which neither starts a page nor fills one.
+                self._tokens_left, sequence.computed = self._tokens_left - 1, length
+                batch.append(Work(sequence, start, length, True, NOT_SCORED))
+            elif self._has_budget(sequence) and self._grow(sequence):
                 batch.append(self._take(sequence))
         places = self._config.max_batch_size - len(self.running)
         for sequence in (

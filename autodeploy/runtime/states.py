@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from autodeploy.custom_ops.is_long import LongAfter
 from autodeploy.custom_ops.step import StateSite, Step
 from autodeploy.runtime.sequence import Work
+from autodeploy.runtime.transfer import upload_into
 
 
 class States:
@@ -35,7 +35,7 @@ class States:
         padding = [len(self._slots)] * (step.shape.sequences - len(batch))
         step.host_slots = np.array([work.sequence.slot for work in batch] + padding)
         step.tokens_per_block = self._tokens_per_block
-        step.slots = _upload(step.host_slots, self._slots)
+        step.slots = upload_into(self._slots, step.host_slots)
 
 
 class LongRequests:
@@ -54,10 +54,4 @@ class LongRequests:
                 own[:] = (lengths - self._threshold).clip(0)
             else:
                 own[:] = work.sequence.length > self._threshold
-        step.long = _upload(marks, self._marks)
-
-
-def _upload(values: np.ndarray, memory: Tensor) -> Tensor:
-    staging = torch.empty(len(values), dtype=torch.int64, pin_memory=memory.is_cuda)
-    staging.numpy()[:] = values
-    return memory[: len(values)].copy_(staging, non_blocking=True)
+        step.long = upload_into(self._marks, marks)

@@ -1,11 +1,19 @@
 """The engine's uses of a tokenizer, which a model need not have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import accumulate, groupby
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
+
 from autodeploy.errors import RequestError
+from autodeploy.runtime.detokenizer import Detokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
+
+# Tokenized together. This bounds the memory, and how long other callers wait for the thread pool.
+CHARACTERS_AT_ONCE = 1 << 17
 
 
 class Text:
@@ -14,20 +22,30 @@ class Text:
         # The Rust tokenizer's own `decode` is several times faster than transformers' wrapper.
         self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._size = 0 if tokenizer is None else len(tokenizer)  # a model's may be padded beyond
-        self._spellings: dict[int, str] = {}
+        self._joins_bytes = isinstance(getattr(self._decoder, "decoder", None), ByteLevel)
+        self._alone = {skips: cache(partial(self._decode_one, skips)) for skips in (False, True)}
+        self.spell: Callable[[int], str | None] = (
+            (lambda token: None) if tokenizer is None else self._alone[False]
+        )
 
     def require(self, purpose: str) -> Any:
         if self.tokenizer is None:
             raise RequestError(f"{purpose} needs a tokenizer, and this model has none")
         return self.tokenizer
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        tokenizer = self.require("a text prompt")
+    def encode(self, texts: list[str], add_special_tokens: bool) -> Iterator[list[int]]:
+        """The ids of texts that have passed `check`. A Rust tokenizer takes them in parallel."""
+        options = {"add_special_tokens": add_special_tokens, "verbose": False}
+        ends = accumulate(map(len, texts))
+        for _, some in groupby(texts, lambda _: next(ends) // CHARACTERS_AT_ONCE):
+            yield from self.tokenizer(list(some), **options).input_ids
+
+    def check(self, text: str) -> None:
+        self.require("a text prompt")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the prompt is not valid Unicode: {error}") from None
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def render_chat(self, messages: Conversation, **template_arguments: Any) -> str:
         """The text already holds the special tokens, so encode it without adding more."""
@@ -52,13 +70,13 @@ class Text:
         known = [token for token in tokens if token < self._size]
         return self._decoder.decode(known, skip_special_tokens=skip_special_tokens)
 
-    def decode_all(self, tokens: list[int]) -> str:
-        return self.decode(tokens, skip_special_tokens=False)
+    def detokenizer(self, prompt: Sequence[int], skip_special_tokens: bool) -> Detokenizer:
+        decode = partial(self.decode, skip_special_tokens=skip_special_tokens)
+        alone = self._alone[skip_special_tokens] if self._joins_bytes else None
+        return Detokenizer(decode, prompt, alone)
 
-    def spell(self, token: int) -> str | None:
-        if self.tokenizer is not None and token not in self._spellings:
-            self._spellings[token] = self.decode_all([token])
-        return self._spellings.get(token)
+    def _decode_one(self, skip_special_tokens: bool, token: int) -> str:
+        return self.decode([token], skip_special_tokens)
 
 
 def _is_message(message: object) -> bool:

@@ -6,8 +6,18 @@ from torch import Tensor
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def upload_into(memory: Tensor, array: np.ndarray) -> Tensor:
+    """Fill the start of `memory`, and return that part."""
+    return memory[: len(array)].copy_(_staged(array, memory.device), non_blocking=True)
+
+
+def _staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """Pinned memory from torch's allocator is not handed out again while a copy reads it."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def download(tensor: Tensor) -> Tensor:

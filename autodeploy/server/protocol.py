@@ -76,7 +76,7 @@ def _describe(errors: ValidationError) -> str:
     return f"{path:.200}: {problem}"
 
 
-class StreamOptions(Part):
+class StreamOptions(Part, frozen=True):  # or its default would be copied for each request
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
@@ -89,7 +89,7 @@ class Schema(Part):
     body: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(Part, frozen=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 

@@ -1,6 +1,7 @@
 """Listening, and stopping."""
 
 import asyncio
+import gc
 import logging
 import math
 import signal
@@ -62,7 +63,11 @@ class Server(uvicorn.Server):
         for listener in sockets or ():
             with _listening(*listener.getsockname()[:2]):
                 listener.listen()  # another server may have bound it too, and uvloop would not say
-        super().run(sockets)
+        gc.freeze()  # or each full collection would pause every stream to walk the compiler's heap
+        try:
+            super().run(sockets)
+        finally:
+            gc.unfreeze()
         if failure := self.service.llm.health.failure:
             raise failure
 

@@ -37,7 +37,7 @@ def on_ranks(exporter, size, tokenizer=None, device="cpu", **settings):
     requests = first.requests(tokenizer, exporter.checkpoint.generation_config)
     with ThreadPoolExecutor(size) as pool:
         following = [pool.submit(follow, own, share.runner) for own, share in others]
-        engine = Leader(first.scheduler(), first.runner, first.sampler, group, lambda: None)
+        engine = Leader(first.scheduler(), first.runner, first.sampler, group)
         with first.llm(engine, requests) as llm:
             yield llm, [share for _, share in ranks]
         for rank in following:

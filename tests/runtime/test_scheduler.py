@@ -87,10 +87,9 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(monkeypatch):
             **options | ({} if whole_prompts_fit else {"enable_chunked_prefill": True})
         )
         engines.add(engine := llm.engine)
-        requests = [
-            llm._requests.build(list(p["prompt"]), params_of(p["kind"], p["max_tokens"]))
-            for p in plans
-        ]
+        requests = llm._requests.build(
+            [p["prompt"] for p in plans], [params_of(p["kind"], p["max_tokens"]) for p in plans]
+        )
         delivered = []
         for step in range(400):
             for plan, request in zip(plans, requests, strict=True):
