@@ -15,7 +15,7 @@ from autodeploy.server.completions import TextAnswer
 from autodeploy.server.conversation import render
 from autodeploy.server.errors import error_response
 from autodeploy.server.exchange import Exchange
-from autodeploy.server.protocol import DetokenizeBody, TokenizeBody
+from autodeploy.server.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from autodeploy.server.service import Service
 
 
@@ -51,11 +51,11 @@ def create_app(service: Service) -> FastAPI:
 
     @guarded.post("/v1/completions")
     async def completions() -> Response:
-        return Exchange(service, TextAnswer)
+        return Exchange(service, CompletionBody, TextAnswer)
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return Exchange(service, ChatAnswer)
+        return Exchange(service, ChatBody, ChatAnswer)
 
     @guarded.get("/v1/models")
     async def models() -> Response:
@@ -68,11 +68,11 @@ def create_app(service: Service) -> FastAPI:
 
     @guarded.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await service.in_thread(_tokenize, await service.read(request))
+        return await service.in_thread(_tokenize, TokenizeBody, await service.read(request))
 
     @guarded.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await service.in_thread(_detokenize, await service.read(request))
+        return await service.in_thread(_detokenize, DetokenizeBody, await service.read(request))
 
     @guarded.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -89,8 +89,8 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _tokenize(service: Service, raw: bytes) -> Response:
-    llm, body = service.llm, service.parse(TokenizeBody, raw)
+def _tokenize(service: Service, body: TokenizeBody) -> Response:
+    llm = service.llm
     if (body.prompt is None) == (not body.messages):
         raise RequestError("give either `prompt` or `messages`")
     if body.prompt is None:
@@ -100,8 +100,8 @@ def _tokenize(service: Service, raw: bytes) -> Response:
     return _json({"tokens": tokens, "count": len(tokens), "max_model_len": llm.max_seq_len})
 
 
-def _detokenize(service: Service, raw: bytes) -> Response:
-    return _json({"prompt": service.llm.detokenize(service.parse(DetokenizeBody, raw).tokens)})
+def _detokenize(service: Service, body: DetokenizeBody) -> Response:
+    return _json({"prompt": service.llm.detokenize(body.tokens)})
 
 
 def _json(payload: dict[str, Any]) -> Response:

@@ -65,8 +65,8 @@ class ChatAnswer(Answer):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, raw: bytes) -> None:
-        llm, body = service.llm, service.parse(ChatBody, raw)
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        llm = service.llm
         service.check_size(1, body.n)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs `logprobs: true`")

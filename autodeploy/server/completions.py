@@ -40,11 +40,8 @@ class TextAnswer(Answer):
     whole_object = chunk_object = "text_completion"
     choices: list[TextChoice]
 
-    def __init__(self, service: Service, raw: bytes) -> None:
-        self._llm, self._body = service.llm, (body := service.parse(CompletionBody, raw))
-        prompts = body.prompt
-        if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
-            prompts = [prompts]
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        self._llm, self._body, prompts = service.llm, body, body.prompts
         service.check_size(len(prompts), body.n)
         self.slow_to_begin = body.echo
         self._only_echoes = body.echo and body.max_tokens == 0  # the engine always makes a token

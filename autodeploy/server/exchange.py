@@ -6,6 +6,7 @@ sends all that has piled up in one write, and the more streams there are, the lo
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,12 +19,15 @@ from starlette.types import Receive, Scope, Send
 from autodeploy import AutoDeployError, CompletionOutput
 from autodeploy.server.answer import Answer
 from autodeploy.server.errors import error_response, status_and_body
+from autodeploy.server.protocol import GenerationBody
 from autodeploy.server.service import CLIENT_LEFT, Service
 
 logger = logging.getLogger("autodeploy")
 
-PAUSE_PER_SEQUENCE = 0.0003  # seconds between a stream's writes, for each running sequence
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.001, 0.05
+PAUSE_PER_SEQUENCE = 0.001  # seconds between a stream's writes, for each running sequence
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.004, 0.05
+SMALL_BODY = 1 << 11
+JITTER = random.Random()
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,9 +38,11 @@ STREAM_HEADERS = [
 class Exchange(Response):
     """Nothing is sent before the first token, so an error until then has its proper status."""
 
-    def __init__(self, service: Service, prepare: Callable[[Service, bytes], Answer]) -> None:
+    def __init__(
+        self, service: Service, kind: type[GenerationBody], answer: Callable[[Service, Any], Answer]
+    ) -> None:
         super().__init__()
-        self._service, self._prepare = service, prepare
+        self._service, self._kind, self._make_answer = service, kind, answer
         self._answer: Answer | None = None
         self._streaming = False
         self._arrived = self._first_token = self._last_token = time.monotonic()
@@ -74,7 +80,7 @@ class Exchange(Response):
         raise HTTPException(503, "the server shut down before the answer was finished")
 
     async def _respond(self, body: bytes) -> None:
-        self._answer = answer = await self._service.in_thread(self._prepare, body)
+        self._answer = answer = await self._prepare(body)
         with self._service.places(len(answer.choices)), answer.generation as generation:
             events = _pieces(await generation.take())
             self._first_token = time.monotonic()
@@ -98,9 +104,17 @@ class Exchange(Response):
             await self._start(whole.raw_headers)
             await self._send({"type": "http.response.body", "body": whole.body})
 
+    async def _prepare(self, raw: bytes) -> Answer:
+        """A short, plain request takes less time than handing it to a thread would."""
+        service, kind = self._service, self._kind
+        if len(raw) <= SMALL_BODY and (body := service.parse(kind, raw)).is_plain:
+            return self._make_answer(service, body)
+        return await service.in_thread(self._make_answer, kind, raw)
+
     def _pause(self) -> float:
+        """It varies, or streams that began together would write together and starve the engine."""
         pause = min(self._service.llm.stats.running * PAUSE_PER_SEQUENCE, LONGEST_PAUSE)
-        return pause if pause >= SHORTEST_PAUSE else 0.0
+        return pause * JITTER.uniform(0.5, 1) if pause >= SHORTEST_PAUSE else 0.0
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -126,6 +126,11 @@ class GenerationBody(Body, Sampling):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for one completion, and has no schema to compile."""
+        return self.n == 1 and self.response_format.type == "text"
+
     def sampling_params(self, **others: Any) -> SamplingParams:
         fields = {name: getattr(self, name) for name in Sampling.model_fields}
         return SamplingParams(
@@ -139,6 +144,17 @@ class CompletionBody(GenerationBody):
     logprobs: Alternatives | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Any]:
+        given = self.prompt
+        if isinstance(given, list) and given and isinstance(given[0], str | list):
+            return given
+        return [given]
+
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and len(self.prompts) == 1
 
 
 class TextPart(Part):
@@ -201,6 +217,10 @@ class ChatBody(GenerationBody, Conversing):
     top_logprobs: Alternatives = 0
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and not self.tools
 
 
 class TokenizeBody(Conversing):

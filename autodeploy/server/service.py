@@ -51,11 +51,15 @@ class Service:
             raise HTTPException(CLIENT_LEFT, "the client left") from None
         return bytes(body)
 
-    async def in_thread(self, work: Callable[["Service", bytes], Result], body: bytes) -> Result:
+    async def in_thread(
+        self, work: Callable[["Service", AnyBody], Result], kind: type[AnyBody], raw: bytes
+    ) -> Result:
         """Parsing, templates, tokenizing and schemas would hold up every stream on the loop."""
-        threads = self._large_bodies if len(body) > LARGE_BODY else None
+        threads = self._large_bodies if len(raw) > LARGE_BODY else None
         with self.places(1):
-            return await asyncio.get_running_loop().run_in_executor(threads, work, self, body)
+            return await asyncio.get_running_loop().run_in_executor(
+                threads, lambda: work(self, self.parse(kind, raw))
+            )
 
     def parse(self, kind: type[AnyBody], raw: bytes) -> AnyBody:
         body = kind.parse(raw)
