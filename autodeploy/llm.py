@@ -20,6 +20,7 @@ from autodeploy.runtime.completion import Completion, Event, is_last
 from autodeploy.runtime.engine import Engine, Health, Stats
 from autodeploy.runtime.generation import Generation
 from autodeploy.runtime.memory import MemoryPlan
+from autodeploy.runtime.pacing import stream_pause
 from autodeploy.runtime.requests import Request, RequestBuilder, completions_of
 from autodeploy.runtime.text import Conversation
 from autodeploy.sampling_params import SamplingParams
@@ -118,9 +119,11 @@ class LLM:
         """`stream` for asyncio."""
         request = await asyncio.to_thread(self._build_stream, prompt, sampling_params)
         with Generation(self.engine, [request]) as generation:
+            pause = 0.0
             while generation.unfinished:
-                for _, event in await generation.take():
+                for _, event in await generation.take(pause):
                     yield _unless_error(event)
+                pause = self.stream_pause()
 
     def prepare(
         self,
@@ -133,6 +136,10 @@ class LLM:
             _as_batch(prompts), sampling_params, streams=True, add_special_tokens=add_special_tokens
         )
         return Generation(self.engine, requests)
+
+    def stream_pause(self) -> float:
+        """For how many seconds a stream should now let its pieces pile up, to spare the engine."""
+        return stream_pause(self._engine.stats().running if self._engine else 0)
 
     @property
     def stats(self) -> Stats:
@@ -181,14 +188,24 @@ class LLM:
 
     def _events(self, completions: list[Completion]) -> Generator[Event, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        endings: queue.SimpleQueue[None] = queue.SimpleQueue()  # each cuts a pause short
+
+        def deliver(event: Event) -> None:
+            events.put(event)
+            if is_last(event):
+                endings.put(None)
+
         engine = self.engine
         for completion in completions:
-            completion.deliver = events.put
+            completion.deliver = deliver
         try:
             engine.submit(completions)
             for _ in completions:
                 while not is_last(event := _next(events)):
                     yield event
+                    if events.empty() and (pause := self.stream_pause()):
+                        with suppress(queue.Empty):
+                            endings.get(timeout=pause)
                 yield event
         except BaseException:  # Ctrl-C, or a stream that was left
             engine.cancel(completions)

@@ -34,7 +34,8 @@ def made_up_tokenizer(size: int) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
-    tokenizer = Tokenizer(models.BPE(dict(zip(words, range(size), strict=False)), []))
+    vocabulary = dict(zip(words, range(size), strict=False))
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 

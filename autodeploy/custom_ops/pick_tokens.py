@@ -40,7 +40,7 @@ def smallest_kept(
     """Top-p applies to what top-k leaves, after temperature. Tokens that tie at a cut are kept."""
     if not top_k and top_p == 1 and not min_p:
         return row.min()
-    ordered = row.sort(descending=True).values
+    ordered = torch.from_numpy(np.sort(row.cpu().numpy())).flip(0)  # far faster than torch's sort
     in_top_k = ordered >= ordered[int(top_k) - 1]
     weights = torch.exp((ordered - ordered[0]) / max(temperature, 1e-30))
     masses = (weights * in_top_k).cumsum(0)

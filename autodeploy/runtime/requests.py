@@ -94,7 +94,9 @@ class RequestBuilder:
             raise RequestError(f"{len(prompts)} prompts came with {len(params)} SamplingParams")
         are_texts = _for_each_prompt(self._is_text, prompts)
         encoded = self.text.encode(list(compress(prompts, are_texts)), add_special_tokens)
-        ids = (next(encoded) if is_text else p for p, is_text in zip(prompts, are_texts, strict=True))
+        ids = (
+            next(encoded) if is_text else p for p, is_text in zip(prompts, are_texts, strict=True)
+        )
         return _for_each_prompt(partial(self._request, streams), prompts, ids, resolved)
 
     def _request(

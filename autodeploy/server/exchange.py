@@ -1,12 +1,10 @@
 """One generation request, from its body to the last byte of its answer.
 
-The event loop shares the GIL with the engine, and a write costs far more than a token. So a stream
-sends all that has piled up in one write, and the more streams there are, the longer each pauses.
+A write costs far more than a token, so a stream sends all that has piled up in one.
 """
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,10 +22,8 @@ from autodeploy.server.service import CLIENT_LEFT, Service
 
 logger = logging.getLogger("autodeploy")
 
-PAUSE_PER_SEQUENCE = 0.001  # seconds between a stream's writes, for each running sequence
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.004, 0.05
-SMALL_BODY = 1 << 11
-JITTER = random.Random()
+SMALL_BODY = 1 << 11  # bytes, which take under a millisecond to tokenize
+WHOLE_PAUSE = 0.05  # seconds between looks at an answer that is not streamed
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -97,7 +93,7 @@ class Exchange(Response):
                     await self._write(chunks + answer.closing_chunks() if last else chunks, last)
                 if not generation.unfinished:
                     break
-                pause = self._pause() if answer.streams else LONGEST_PAUSE
+                pause = self._service.llm.stream_pause() if answer.streams else WHOLE_PAUSE
                 events = _pieces(await generation.take(pause))
         if not answer.streams:
             whole = Response(to_json(answer.whole()), media_type="application/json")
@@ -110,11 +106,6 @@ class Exchange(Response):
         if len(raw) <= SMALL_BODY and (body := service.parse(kind, raw)).is_plain:
             return self._make_answer(service, body)
         return await service.in_thread(self._make_answer, kind, raw)
-
-    def _pause(self) -> float:
-        """It varies, or streams that began together would write together and starve the engine."""
-        pause = min(self._service.llm.stats.running * PAUSE_PER_SEQUENCE, LONGEST_PAUSE)
-        return pause * JITTER.uniform(0.5, 1) if pause >= SHORTEST_PAUSE else 0.0
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -32,7 +32,8 @@ Biases = Annotated[dict[str, Any], Field(max_length=1024)]
 
 
 class Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    # Frozen, or a part that is a default would be copied for each request.
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +77,7 @@ def _describe(errors: ValidationError) -> str:
     return f"{path:.200}: {problem}"
 
 
-class StreamOptions(Part, frozen=True):  # or its default would be copied for each request
+class StreamOptions(Part):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Literal[False] | None = None
@@ -89,7 +90,7 @@ class Schema(Part):
     body: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Part, frozen=True):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 

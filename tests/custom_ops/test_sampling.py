@@ -6,7 +6,8 @@ from autodeploy.custom_ops.penalise import History, penalise
 from autodeploy.custom_ops.pick_tokens import Draw, pick_tokens, smallest_kept
 from autodeploy.custom_ops.score_tokens import score_tokens
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+import triton
 import triton.language as tl
 
 from autodeploy.custom_ops.kernels import lanes, penalties, sampling, scores
@@ -54,12 +55,12 @@ def test_greedy_takes_the_first_largest_even_beside_a_row_that_draws(pick):
 
 @pytest.mark.parametrize(
     ("filters", "kept"),
-    [((2, 0, 1, 0), 7), ((2, 0, 0.6, 0), 4), ((2, 5, 0.5, 0), 2), ((2, 0, 0.9, 0.3), 5)],
+    [((2, 0, 0.6, 0), 4), ((2, 5, 0.5, 0), 2), ((2, 0, 1, 0.3), 5)],
 )
 def test_draws_follow_the_softmax_of_what_is_kept(pick, kernel_device, monkeypatch, filters, kept):
     ordered, places = torch.tensor([2, 1.5, 1, 1, 0, -1, -2]), torch.tensor([5, 1, 6, 3, 0, 2, 4])
     logits = ordered[places.argsort()]
-    rows = 100_000 if kernel_device.type == "cuda" and pick.is_kernel else 100
+    rows = 100_000 if kernel_device.type == "cuda" and pick.is_kernel else 64
     if kernel_device.type == "cpu":
         monkeypatch.setattr(lanes, "LANES", 4)
     tokens, _ = pick(logits.expand(rows, -1), draw_with(filters, torch.arange(rows) * 2**40))

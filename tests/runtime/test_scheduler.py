@@ -23,11 +23,11 @@ REQUESTS = st.fixed_dictionaries(
         "prompt": st.builds(
             lambda stem, length, tail: (*stem[:length], *tail),
             st.sampled_from(STEMS),
-            st.integers(1, 24),
+            st.integers(1, 24) | st.integers(1, 8),
             st.lists(st.integers(3, 9), max_size=3),
         ),
         "kind": st.integers(0, len(PARAMS) - 1),
-        "max_tokens": st.integers(1, 12),
+        "max_tokens": st.integers(1, 12) | st.just(12),  # long answers cause preemptions
         "arrives": st.integers(0, 12),
         "leaves": st.none() | st.none() | st.integers(0, 10),
     }

@@ -4,7 +4,8 @@ from transformers import ByT5Tokenizer
 
 from autodeploy import RequestError, SamplingParams
 from autodeploy.runtime.detokenizer import Detokenizer
-from tests.models import Exporter, byte_tokenizer, exported, greedy, tiny_model
+from autodeploy.runtime.text import Text
+from tests.models import Exporter, byte_tokenizer, exported, greedy, random_prompts, tiny_model
 
 EMOJI = "\N{GRINNING FACE}"
 
@@ -77,6 +78,22 @@ def test_sentencepiece_spaces_and_bytes_survive():
     detokenizer = Detokenizer(tokenizer.decode, [0, *emoji])
     text = "".join(map(detokenizer.push, [*emoji, 1, *emoji, *emoji, 0]))
     assert text == f"{EMOJI} there{EMOJI}{EMOJI} hi"
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_byte_level_tokens_read_the_same_one_by_one_as_together(skips):
+    text, (tokens,) = Text(byte_tokenizer()), random_prompts(3000, vocab=262)
+    tokens += byte_tokenizer().encode(f"ab{EMOJI}</s>é")
+    detokenizer = text.detokenizer([1], skips)
+    found = "".join(map(detokenizer.push, tokens)) + detokenizer.held_text()
+    assert found == byte_tokenizer().decode(tokens, skip_special_tokens=skips)
+
+
+def test_texts_among_ids_are_tokenized_in_groups_and_keep_their_places(llm, monkeypatch):
+    monkeypatch.setattr("autodeploy.runtime.text.CHARACTERS_AT_ONCE", 6)
+    prompts = ["ab", [7, 8], "x", "cdefgh", [9], "yz"]
+    found = [result.prompt_token_ids for result in llm.generate(prompts, greedy(1))]
+    assert found == [byte_tokenizer().encode(p) if isinstance(p, str) else p for p in prompts]
 
 
 def test_ids_that_pad_the_vocabulary_have_no_text():

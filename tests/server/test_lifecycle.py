@@ -76,6 +76,30 @@ def test_long_tokenizations_hold_up_nobody(served, monkeypatch):
     assert all(read(connection)[0] == 200 for connection in long)
 
 
+@pytest.mark.parametrize(
+    ("fields", "on_the_loop"),
+    [
+        ({}, True),
+        ({"n": 2}, False),
+        ({"prompt": ["x", "y"]}, False),
+        ({"user": "x" * 3000}, False),
+        ({"response_format": {"type": "json_object"}}, False),
+    ],
+)
+def test_only_a_short_plain_request_is_prepared_on_the_loop(
+    served, monkeypatch, fields, on_the_loop
+):
+    threads, prepare = [], served.llm.prepare
+
+    def record(*arguments):
+        threads.append(threading.current_thread())
+        return prepare(*arguments)
+
+    monkeypatch.setattr(served.llm, "prepare", record)
+    assert served.call("/v1/completions", {"prompt": "x", "max_tokens": 1} | fields)[0] == 200
+    assert (threads == [served.thread]) == on_the_loop
+
+
 def test_health_fails_while_a_step_stalls(served):
     with Served(served.llm, stall_seconds=0.01) as strict, holding(served.llm, 2) as gate:
         connection = strict.send("/v1/completions", {"prompt": "x", "ignore_eos": True})

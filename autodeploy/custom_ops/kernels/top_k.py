@@ -48,7 +48,11 @@ def kth_largest(row, k, VOCAB: tl.constexpr, LANES: tl.constexpr):
         under = -over
         for start in range(0, VOCAB, TILE * LANES):
             more, lowest, highest = split(load_logits(row, tile_tokens(start, LANES), VOCAB), probe)
-            counts, over, under = counts + more, tl.minimum(over, lowest), tl.maximum(under, highest)
+            counts, over, under = (
+                counts + more,
+                tl.minimum(over, lowest),
+                tl.maximum(under, highest),
+            )
         low, high = narrow(low, high, k, tl.sum(counts, 0), tl.min(over, 0), tl.max(under, 0))
         passes += 1
     return low
