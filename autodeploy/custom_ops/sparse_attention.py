@@ -7,6 +7,7 @@ shares, or without a state, a position.
 import torch
 from torch import Tensor
 
+from autodeploy.custom_ops.paged_mla_attention import head_sizes, split_expansion
 from autodeploy.custom_ops.registry import Arguments, Scratch, custom_op
 from autodeploy.custom_ops.step import StateSite, Step
 
@@ -81,7 +82,7 @@ def sparse_state(args: Arguments) -> StateSite:
 def _fake(args: Arguments) -> Tensor:
     q, width = args["q"], args["v"].shape[3]
     if args["expansion"] is not None:
-        width = len(args["expansion"]) // q.shape[2] - q.shape[3] + args["k"].shape[3]
+        width = head_sizes(args["expansion"], q, args["k"])[1]
     return q.new_empty(*q.shape[:3], width)
 
 
@@ -104,17 +105,18 @@ def sparse_attention(
     entries, (kv_heads, value_width) = torch.cat((v[0], k[0]), -1), v.shape[2:]
     if state is not None and step is not None:
         state[step.device.cache_slots], entries = entries, state
-    q, plain = q[0].float(), q.shape[3] - k.shape[3]
+    q = q.float()
     if expansion is not None:
-        by_head = expansion.view(q.shape[1], -1, value_width).float()
-        absorbed = torch.einsum("thp,hpr->thr", q[..., :plain], by_head[:, :plain])
+        plain, _ = head_sizes(expansion, q, k)
+        for_keys, for_values = split_expansion(expansion.float(), q.shape[2], plain)
+        absorbed = torch.einsum("bthp,hpr->bthr", q[..., :plain], for_keys)
         q = torch.cat((absorbed, q[..., plain:]), -1)
 
     block, parts = max(1, BLOCK_VALUES // (indices.shape[2] * entries[0].numel())), []
-    for queries, chosen in zip(q.split(block), indices[0].split(block), strict=True):
+    for queries, chosen in zip(q[0].split(block), indices[0].split(block), strict=True):
         absent = chosen == NO_TOKEN
         seen = entries[chosen].masked_fill(absent[..., None, None], 0).transpose(1, 2).float()
-        scores = queries.unflatten(1, (kv_heads, -1)) @ seen[..., -q.shape[2] :].mT * scale
+        scores = queries.unflatten(1, (kv_heads, -1)) @ seen[..., -q.shape[3] :].mT * scale
         scores = scores.masked_fill(absent[:, None, None], torch.finfo(scores.dtype).min)
         if sinks is not None:
             extra = sinks.float().view(kv_heads, -1, 1).expand(*scores.shape[:3], 1)
@@ -122,5 +124,5 @@ def sparse_attention(
         parts.append(scores.softmax(-1)[..., : chosen.shape[1]] @ seen[..., :value_width])
     out = torch.cat(parts).flatten(1, 2)
     if expansion is not None:
-        out = torch.einsum("thr,hvr->thv", out, by_head[:, plain:])
+        out = torch.einsum("thr,hvr->thv", out, for_values)
     return out[None].to(v.dtype)

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
 from autodeploy.debug.ops import CACHES, STEP, choices_of, reference_of
-from autodeploy.graph.nodes import bind, is_view, recipe
+from autodeploy.graph.nodes import bind, is_view, recipe, tensors
 
 
 class Traffic(Interpreter):
@@ -26,13 +26,13 @@ class Traffic(Interpreter):
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
         if not is_view(node):
-            self.nbytes[node] = self._count(node, _tensors(result))
+            self.nbytes[node] = self._count(node, tensors(result))
         return result
 
     def _count(self, node: Node, results: list[Tensor]) -> float:
-        inputs = _tensors([self.env[source] for source in node.all_input_nodes])
+        inputs = tensors([self.env[source] for source in node.all_input_nodes])
         written = sum(x.nbytes for x in results if not any(x is given for given in inputs))
-        activations = _tensors([self.env[n] for n in node.all_input_nodes if not recipe(n)])
+        activations = tensors([self.env[n] for n in node.all_input_nodes if not recipe(n)])
         if not written or not any(x.is_floating_point() for x in activations):
             return 2 * written  # it passes its input on, or looks rows up in a table
         args = (
@@ -51,7 +51,3 @@ class Traffic(Interpreter):
             return hit / len(x) if id(x) in experts and x.ndim else 1
 
         return written + sum(x.numel() * x.element_size() * share(x) for x in inputs)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

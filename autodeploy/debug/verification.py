@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from pydantic import BaseModel, computed_field
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from autodeploy.config import Layers
 from autodeploy.config.layers import Source
@@ -25,7 +24,7 @@ from autodeploy.debug.requests import Script, Stepper, room_for
 from autodeploy.debug.text import size, table
 from autodeploy.deploy import Build, Model
 from autodeploy.errors import ConfigError
-from autodeploy.graph.nodes import arguments
+from autodeploy.graph.nodes import arguments, tensors
 from autodeploy.llm import LLM
 from autodeploy.progress import progress
 from autodeploy.runtime.memory import available_memory
@@ -210,7 +209,7 @@ def _makes_choices(module: GraphModule) -> bool:
     """Whether any op turns activations into indices, as a router does."""
 
     def dtypes(node: Node) -> list[torch.dtype]:
-        return [x.dtype for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+        return [x.dtype for x in tensors(node.meta.get("val"))]
 
     activations = set(module.graph.find_nodes(op="placeholder")[:1])
     for node in module.graph.nodes:

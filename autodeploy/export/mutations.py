@@ -7,9 +7,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
-from autodeploy.graph.nodes import arguments, calls, op_name, value
+from autodeploy.graph.nodes import arguments, calls, op_name, tensors, value
 
 aten = torch.ops.aten
 
@@ -85,8 +84,7 @@ def _shares_memory(node: Node) -> bool:
     """Schemas miss some views, such as an `einsum` that only permutes. Fake tensors do not."""
 
     def storages(n: Node) -> set[StorageWeakRef]:
-        tensors = (x for x in tree_leaves(n.meta.get("val")) if isinstance(x, torch.Tensor))
-        return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+        return {StorageWeakRef(x.untyped_storage()) for x in tensors(n.meta.get("val"))}
 
     if calls(node, operator.getitem):  # one of several results is its own, unless they are views
         return _shares_memory(node.all_input_nodes[0])

@@ -27,12 +27,12 @@ def row_scales(weight: Tensor, format: Format) -> Tensor:
 
 
 def scales(weight: Tensor, format: Format) -> Tensor:
-    assert format.group is not None
-    missing = -weight.shape[-1] % format.group
-    padded = F.pad(weight, (0, missing)) if missing else weight
-    largest = _largest(padded.unflatten(-1, (-1, format.group)))
+    return _scales_for(_largest_in_groups(weight, format), format)
+
+
+def _scales_for(largest: Tensor, format: Format) -> Tensor:
     if format.name == "nvfp4":
-        relative = largest / (FP4_MAX * row_scales(weight, format)[..., None])
+        relative = largest / (FP4_MAX * row_scales(largest, format)[..., None])
         return to_e4m3(relative.clamp(min=2**-9)).view(torch.uint8)
     if format.name == "mxfp4":
         return (torch.log2(largest / FP4_MAX).ceil() + 127).to(torch.uint8)
@@ -40,8 +40,9 @@ def scales(weight: Tensor, format: Format) -> Tensor:
 
 
 def codes(weight: Tensor, format: Format) -> Tensor:
-    by_group = None if format.group is None else scales(weight, format)
-    by_row = row_scales(weight, format) if has_row_scales(format) else None
+    largest = _largest_in_groups(weight, format)
+    by_group = None if format.group is None else _scales_for(largest, format)
+    by_row = row_scales(largest, format) if has_row_scales(format) else None
     steps = Quantized(format, weight.dtype, None, by_group, None, by_row).factors().flatten(0, -2)
     rows, width = weight.flatten(0, -2), weight.shape[-1]
     size, pieces = max(1, ROUNDED_AT_ONCE // width), []
@@ -65,6 +66,14 @@ def _round(x: Tensor, format: Format) -> Tensor:
         for code, border in enumerate(FP4_BORDERS):  # a tie goes to the even code
             nibbles += magnitudes >= border if code % 2 else magnitudes > border
     return pack_words(join_nibbles(nibbles), fp4=format.name != "int4")
+
+
+def _largest_in_groups(weight: Tensor, format: Format) -> Tensor:
+    """All that scales depend on: [..., N, groups]."""
+    group = format.group or weight.shape[-1]
+    missing = -weight.shape[-1] % group
+    padded = F.pad(weight, (0, missing)) if missing else weight
+    return _largest(padded.unflatten(-1, (-1, group)))
 
 
 def _largest(x: Tensor) -> Tensor:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-import torch
 from torch.fx import Node
 
 from autodeploy.custom_ops import gated_activation, linear
 from autodeploy.graph.editor import Editor
-from autodeploy.graph.nodes import alike, arguments, calls, recipe, static_shape, value
+from autodeploy.graph.nodes import alike, arguments, behind, calls, recipe, static_shape, value
 from autodeploy.transforms import Decline, Job
 from autodeploy.transforms.activations import activated, activation_name
 from autodeploy.transforms.patterns import Anything, Call, Capture, Match, Pattern, Scalar, columns
@@ -21,8 +20,7 @@ HALVES = columns(BOTH, 0, Scalar("half")), columns(BOTH, Scalar("half"), Scalar(
 
 
 def is_nvfp4_product(node: Node) -> bool:
-    while calls(node, torch.ops.aten.slice.Tensor, torch.ops.aten.reshape.default):
-        node = node.all_input_nodes[0]
+    node = behind(node, {"slice", "reshape"})
     weight = recipe(arguments(node)["weight"]) if calls(node, linear) else None
     return bool(weight and weight.quantized and weight.quantized.format.name == "nvfp4")
 

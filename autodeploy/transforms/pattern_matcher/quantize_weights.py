@@ -10,7 +10,8 @@ from autodeploy.checkpoint.recipes import Constant, Recipe, Transposed
 from autodeploy.custom_ops import expert_linear
 from autodeploy.errors import ConfigError
 from autodeploy.formats import FP8, NVFP4
-from autodeploy.graph.nodes import arguments, calls, origin, recipe, value
+from autodeploy.graph.nodes import arguments, origin, recipe, value
+from autodeploy.graph.tidy import ancestors
 from autodeploy.transforms import Job, PassOptions, Stage, register_pass
 
 aten = torch.ops.aten
@@ -39,7 +40,11 @@ def quantize_weights(job: Job) -> None:
     if (scheme := _scheme(job, weights.values())) is None:
         return
     choices = (arguments(site)["ids"] for site in job.calls_of(expert_linear))
-    heads_and_routers = _products_before(job.module.graph.output_node(), *choices)
+    heads_and_routers = {  # the nearest products behind the logits, or behind a choice of experts
+        node
+        for end in (job.module.graph.output_node(), *choices)
+        for node in ancestors(end, stop=weights.__contains__)
+    }
     ignored = ModuleNames(job.options.ignore)
     for product, weight in weights.items():
         module = origin(product).module
@@ -85,13 +90,3 @@ def _scheme(job: Job, weights: Iterable[Recipe | None]) -> Scheme | None:
             "and rounding twice would lose accuracy"
         )
     return scheme if random else None
-
-
-def _products_before(*nodes: Node) -> set[Node]:
-    """The nearest products that these nodes are computed from."""
-    seen, queue = set(nodes), list(nodes)
-    while queue:
-        if not calls(node := queue.pop(), *PRODUCTS):
-            queue += (sources := set(node.all_input_nodes) - seen)
-            seen |= sources
-    return {node for node in seen if calls(node, *PRODUCTS)}
