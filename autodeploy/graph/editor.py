@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class Editor:
         self.anchor: Node = self.graph.output_node()
         self._weights = {n.meta["recipe"]: n for n in self.graph.find_nodes(op="get_attr")}
         self._first_input = self.graph.find_nodes(op="placeholder")[0]
+        self._inferred: dict[tuple[object, str], Any] = {}
+        self._layouts: dict[Hashable, int] = {}
 
     def at(self, anchor: Node) -> "Editor":
         self.anchor = anchor
@@ -33,17 +35,13 @@ class Editor:
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         if target in OPS:
             named, usual = bind(target, args, kwargs), defaults(target)
-            result = OPS[target].fake(map_arg(named, value))
             args = tuple(named[name] for name in usual if usual[name] is REQUIRED)
             kwargs = {
                 name: named[name]
                 for name, default in usual.items()
                 if default is not REQUIRED and named[name] is not default
             }
-        else:
-            # Composite ops need the dispatcher for symbolic sizes, and factories need the mode.
-            with enable_python_dispatcher(), value(self._first_input).fake_mode:
-                result = target(*map_arg(args, value), **map_arg(kwargs, value))
+        result = self.infer(target, args, kwargs)
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)
         for key in ("nn_module_stack", "stack_trace"):
@@ -51,6 +49,30 @@ class Editor:
                 node.meta[key] = self.anchor.meta[key]
         node.meta["val"] = result
         return node
+
+    def infer(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call's fake result. Like calls share one, since symbolic sizes make each slow."""
+        if target is operator.getitem:
+            return target(*map_arg(args, value))
+        key = target, repr(map_arg((args, kwargs), self._layout))
+        if key not in self._inferred:
+            args, kwargs = map_arg((args, kwargs), value)
+            if target in OPS:
+                self._inferred[key] = OPS[target].fake(bind(target, args, kwargs))
+            else:
+                # Composite ops need the dispatcher for symbolic sizes, and factories the mode.
+                with enable_python_dispatcher(), value(self._first_input).fake_mode:
+                    self._inferred[key] = target(*args, **kwargs)
+        return self._inferred[key]
+
+    def _layout(self, node: Node) -> str:
+        """A name that nodes share if no op can tell their results apart."""
+        layout: Hashable = node
+        if isinstance(x := value(node), torch.Tensor):
+            layout = x.dtype, x.device, *map(_expression, (*x.shape, *x.stride()))
+        elif isinstance(x, torch.SymInt):
+            layout = _expression(x)
+        return f"%{self._layouts.setdefault(layout, len(self._layouts))}"
 
     def amend(self, node: Node, **changes: Any) -> Node:
         """A new call of the same custom op, with some arguments changed."""
@@ -84,12 +106,18 @@ class Editor:
         name = re.sub(r"\W|^(?=\d)", "_", recipe.label)
         while hasattr(self.module, name):
             name += "_"
-        placeholder = torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")
-        self.module.register_buffer(name, placeholder)
         with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
-            node = self._weights[recipe] = self.graph.get_attr(name)
-        node.meta["recipe"] = recipe
-        node.meta["val"] = value(self._first_input).new_empty(recipe.shape, dtype=recipe.dtype)
+            return self.attach(self.graph.create_node("get_attr", name), recipe)
+
+    def attach(self, node: Node, recipe: Recipe) -> Node:
+        """Make a bare `get_attr` node the weight of this recipe."""
+        shape, dtype = recipe.shape, recipe.dtype
+        self.module.register_buffer(
+            str(node.target), torch.empty(shape, dtype=dtype, device="meta")
+        )
+        example = self.infer(aten.empty.memory_format, (shape,), {"dtype": dtype, "device": "cpu"})
+        node.meta |= {"recipe": recipe, "val": example}
+        self._weights[recipe] = node
         return node
 
     def replace(self, old: Node, new: Node) -> None:
@@ -101,3 +129,7 @@ class Editor:
             if not node.users and not node._erased and node.op != "placeholder":
                 dead += node.all_input_nodes
                 self.graph.erase_node(node)
+
+
+def _expression(size: int | torch.SymInt) -> Hashable:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
