@@ -10,6 +10,7 @@ from autodeploy.errors import (
     RequestError,
     UnsupportedModelError,
 )
+from autodeploy.garbage import collection_paused
 from autodeploy.outputs import CompletionOutput, Logprob, RequestOutput
 from autodeploy.sampling_params import SamplingParams
 
@@ -52,4 +53,5 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'autodeploy' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"autodeploy.{_LAZY[name]}"), name)
+    with collection_paused():
+        return getattr(importlib.import_module(f"autodeploy.{_LAZY[name]}"), name)

@@ -2,7 +2,8 @@
 
     python -m tests.sweep [TYPE ...] [--device cuda] [--jobs N] [--write]
 
-It fails if a model is wrong, or is refused although docs/support.md lists it as served.
+It fails if a model is wrong, if its cached graph differs from the traced one, or if it is refused
+although docs/support.md lists it as served.
 """
 
 import argparse
@@ -20,9 +21,10 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from autodeploy import UnsupportedModelError, auto_deploy
+from autodeploy import UnsupportedModelError, auto_deploy, build_graph
 from autodeploy.export.stand_ins import plain_torch_functions
 from autodeploy.graph.nodes import arguments, behind, is_view, op_name, origin, value
+from tests.export.graphs import described, from_the_cache
 from tests.models import SMALL, assert_serves
 from tests.tiny import TYPES, build
 
@@ -63,7 +65,11 @@ def judge(model_type, device):
         except Exception as error:
             return Outcome(model_type, "unbuilt", " ".join(repr(error).split())[:200])
         try:
-            llm = auto_deploy(folder, SMALL, device=device, dtype="float32")
+            settings = {"device": device, "dtype": "float32", "graph_cache": f"{folder}/graphs"}
+            traced = build_graph(folder, SMALL, **settings)
+            with from_the_cache():
+                assert described(*build_graph(folder, SMALL, **settings)) == described(*traced)
+                llm = auto_deploy(folder, SMALL, **settings)
             with llm, plain_torch_functions(model):
                 assert_serves(llm, model, tolerance=TOLERANCE)
                 return Outcome(model_type, "served", fusions(llm), left_to_torch(llm))

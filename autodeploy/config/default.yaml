@@ -30,6 +30,7 @@ trust_remote_code: false
 skip_loading_weights: false
 plugins: []
 dump_dir: null
+graph_cache: true
 
 # The pipeline. Stages run in a fixed order, and a stage's passes in the order listed here.
 transforms:

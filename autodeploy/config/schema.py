@@ -1,5 +1,6 @@
 """The shape of the settings. Their defaults are in `default.yaml`, and only there."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,14 @@ def _reject_bool(value: object) -> object:
 def _dtype_name(value: object) -> str:
     name = str(value).removeprefix("torch.")
     return "fp8" if name in ("float8_e4m3fn", "fp8_e4m3") else name
+
+
+def _switch_or_folder(value: object) -> object:
+    if value is None:
+        return False
+    if not isinstance(value, bool | str | os.PathLike) or value == "":
+        raise ValueError("input should be true, false or a folder")
+    return value
 
 
 Count = Annotated[int, BeforeValidator(_reject_bool), Field(gt=0)]
@@ -72,4 +81,5 @@ class Config(Section):
     skip_loading_weights: bool
     plugins: list[Path]
     dump_dir: Path | None
+    graph_cache: Annotated[bool | Path, BeforeValidator(_switch_or_folder)]
     transforms: dict[str, Any]  # each pass validates its own options

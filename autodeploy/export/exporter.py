@@ -15,9 +15,11 @@ from autodeploy.checkpoint.recipes import Recipe, Stored, Tensors
 from autodeploy.checkpoint.source import Checkpoint
 from autodeploy.config import Config
 from autodeploy.errors import CheckpointError
+from autodeploy.export.cache import cache_folder, cached_graph
 from autodeploy.export.canonical import canonical_graph
 from autodeploy.export.length_rope import has_dynamic_rope
 from autodeploy.export.skeleton import build_skeleton
+from autodeploy.garbage import collection_paused
 from autodeploy.graph.editor import Editor
 from autodeploy.graph.nodes import recipe, value
 from autodeploy.graph.tidy import tidy
@@ -46,9 +48,12 @@ class Exported:
 
 def export_model(checkpoint: Checkpoint, settings: Config, dtype: torch.dtype) -> Exported:
     max_seq_len = _max_seq_len(checkpoint, settings.max_seq_len)
-    with progress("Exporting"):
+    with progress("Exporting"), collection_paused():
         model = build_skeleton(checkpoint, dtype, settings.trust_remote_code)
-        graph = canonical_graph(model, max_seq_len)
+        if checkpoint.model is None and (folder := cache_folder(settings.graph_cache)):
+            graph = cached_graph(model, max_seq_len, folder)
+        else:
+            graph = canonical_graph(model, max_seq_len)
 
     # A model that is refused has been by now, before its weights are downloaded.
     tensors: Tensors = {}
