@@ -83,6 +83,7 @@ class _Walk:
         self._found: list[Any] = [roots]
         self._numbers = {id(OPS): -1}  # plugins add to it, but export calls none of their ops
         self._names = {"forward"}
+        self._environment = {name: text for name, text in os.environ.items() if name.isupper()}
         self._unread: list[dict[str, Any]] = []  # members of classes that no code has named yet
 
     def __iter__(self) -> Iterator[object]:
@@ -142,7 +143,7 @@ class _Walk:
             return own
         names = sorted(_names(f.__code__).difference(IGNORED))
         self._names.update(names)
-        spaces: list[Mapping[str, Any]] = [f.__globals__, os.environ]
+        spaces: list[Mapping[str, Any]] = [f.__globals__, self._environment]
         used = []
         for space in spaces:
             for name in filter(space.__contains__, names):
@@ -153,9 +154,7 @@ class _Walk:
 
 
 def _items(x: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
-    return tuple(
-        item for item in dict.items(x) if type(item[0]) is not str or item[0] not in IGNORED
-    )
+    return tuple((k, v) for k, v in dict.items(x) if type(k) is not str or k not in IGNORED)
 
 
 def _names(code: types.CodeType) -> set[str]:

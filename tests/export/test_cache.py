@@ -27,6 +27,7 @@ from autodeploy.export.fingerprint import UnknownCodeError, fingerprint
 from autodeploy.export.serialization import deserialize
 from autodeploy.export.skeleton import build_skeleton
 from autodeploy.transforms import Pipeline
+from tests.checkpoint.test_loading import edit_config
 from tests.export.graphs import described, from_the_cache
 from tests.models import SMALL, assert_serves, tiny_model
 
@@ -81,7 +82,7 @@ def test_passes_and_plugins_are_not_cached(folder, traced):
 @pytest.mark.slow
 def test_processes_that_start_at_once_share_one_entry(folder, tmp_path):
     code = f"import autodeploy; autodeploy.build_graph({str(folder)!r}, device='cpu')"
-    settings = [{"XDG_CACHE_HOME": str(tmp_path), "PYTHONHASHSEED": seed} for seed in "12"]
+    settings = [{"XDG_CACHE_HOME": str(tmp_path), "PYTHONHASHSEED": n, "_": n} for n in "12"]
     both = [subprocess.Popen([sys.executable, "-c", code], env=os.environ | s) for s in settings]
     assert [process.wait() for process in both] == [0, 0]
     (entry,) = (tmp_path / "autodeploy" / "graphs").iterdir()
@@ -117,6 +118,27 @@ def test_the_key_covers_installed_packages_and_sources(folder, tmp_path, monkeyp
         (tmp_path / "kernels-1.0.dist-info").mkdir()
         keys.add(fresh_key())
     assert len(keys | {fresh_key()}) == 4
+
+
+def test_the_key_covers_the_environment_that_code_mentions(folder, monkeypatch):
+    usual = key(folder)
+    monkeypatch.setenv("SOMETHING_ELSE", "1")
+    assert key(folder) == usual
+    monkeypatch.setenv("FLASH_ATTENTION_DETERMINISTIC", "1")
+    assert key(folder) != usual
+
+
+@pytest.mark.slow
+def test_remote_code_is_not_cached(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "hf"))
+    remote = shutil.copytree(folder, tmp_path / "remote")
+    code = "from transformers import LlamaForCausalLM\nclass Remote(LlamaForCausalLM): ...\n"
+    (remote / "remote.py").write_text(code)
+    edit_config(remote, auto_map={"AutoModelForCausalLM": "remote.Remote"})
+    settings = {"trust_remote_code": True, "graph_cache": str(tmp_path / "graphs")}
+    program = f"import autodeploy; autodeploy.build_graph({str(remote)!r}, **{settings})"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert (tmp_path / "hf").exists() and not (tmp_path / "graphs").exists()
 
 
 def mine(*args, **kwargs):
