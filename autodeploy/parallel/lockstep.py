@@ -21,7 +21,7 @@ from autodeploy.runtime.sequence import Sequence, Work
 from autodeploy.runtime.transfer import on_device
 from autodeploy.transforms import Report
 
-OWN_SETTINGS = {"device", "dump_dir", "plugins"}  # the others must be alike on all ranks
+OWN_SETTINGS = {"device", "dump_dir", "graph_cache", "plugins"}  # the others must agree
 UNSENT = {"tokens", "sampling", "grammar", "page_hashes", "unscored"}  # no runner reads them whole
 
 
