@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from autodeploy.checkpoint.staging import copy_stored
 from autodeploy.formats import Quantized
 from autodeploy.formats.quantized import take_expert
 
@@ -66,7 +67,7 @@ class Stored(Recipe):
     """The checkpoint's tensor `name`, cast to `dtype`."""
 
     def fill(self, out: Tensor, tensors: Tensors) -> None:
-        out.copy_(tensors[self.name])
+        copy_stored(tensors[self.name], out)
 
     def stored_names(self) -> list[str]:
         return [self.name]

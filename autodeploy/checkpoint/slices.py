@@ -18,6 +18,7 @@ from autodeploy.checkpoint.recipes import (
     Tensors,
     Transposed,
 )
+from autodeploy.checkpoint.staging import copy_stored
 from autodeploy.formats import Quantized
 
 KERNEL_COLUMNS = 16  # kernels read quantized rows in multiples of this
@@ -33,7 +34,7 @@ class Sliced(Rearranged):
     def fill(self, out: Tensor, tensors: Tensors) -> None:
         stored = isinstance(self.source, Stored)
         whole = tensors[self.name] if stored else self.source.materialize(tensors, out.device)
-        out.copy_(whole.narrow(self.dim, self.start, self.shape[self.dim]))
+        copy_stored(whole.narrow(self.dim, self.start, self.shape[self.dim]), out)
 
 
 def sliced(whole: Recipe, dim: int, start: int, stop: int) -> Recipe:

@@ -15,6 +15,10 @@ def load_weights(job: Job) -> None:
             setattr(job.module, name, recipe.materialize(job.exported.tensors, device))
             advance(recipe.nbytes)
     job.report.matches = len(recipes)
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()  # or the pass's time would miss the copies
+        peak = torch.cuda.max_memory_allocated(device)
+        job.report.notes.append(f"the process has held at most {peak / 1e9:.2f} GB on the GPU")
 
     for node in graph.nodes:  # export wrote the CPU into ops that create tensors
         node.args, node.kwargs = map_aggregate(
