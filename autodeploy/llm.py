@@ -3,7 +3,7 @@
 import asyncio
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any, Self
 
@@ -25,6 +25,8 @@ from autodeploy.runtime.requests import Request, RequestBuilder, completions_of
 from autodeploy.runtime.text import Conversation
 from autodeploy.sampling_params import SamplingParams
 from autodeploy.transforms import Report
+
+SHORT_PROMPT = 2048  # characters or ids, which take under a millisecond to check and tokenize
 
 Prompt = str | Sequence[int] | np.ndarray | Tensor
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -93,7 +95,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
         """Yield each token's piece of the answer. Closing or dropping the stream cancels it."""
-        request = self._build_stream(prompt, sampling_params)  # errors come now
+        (request,) = self._build_stream([prompt], sampling_params)  # errors come now
 
         def pieces() -> Generator[CompletionOutput, None, None]:
             with closing(self._events(request.completions)) as events:
@@ -105,8 +107,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """`generate` for asyncio. Cancelling the task cancels its requests."""
-        batch = _as_batch(prompts)
-        requests = await asyncio.to_thread(self._requests.build, batch, sampling_params)
+        requests = await _off_the_loop(self._requests.build, _as_batch(prompts), sampling_params)
         events: list[Event] = []
         with Generation(self.engine, requests) as generation:
             while generation.unfinished:
@@ -117,8 +118,8 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
         """`stream` for asyncio."""
-        request = await asyncio.to_thread(self._build_stream, prompt, sampling_params)
-        with Generation(self.engine, [request]) as generation:
+        requests = await _off_the_loop(self._build_stream, [prompt], sampling_params)
+        with Generation(self.engine, requests) as generation:
             pause = 0.0
             while generation.unfinished:
                 for _, event in await generation.take(pause):
@@ -170,10 +171,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _build_stream(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+    def _build_stream(self, prompts: Sequence[Prompt], params: Params) -> list[Request]:
         if getattr(params, "prompt_logprobs", None) is not None:
             raise RequestError("a stream has no prompt logprobs; use `generate`")
-        return self._requests.build([prompt], [params], streams=True)[0]
+        return self._requests.build(prompts, [params], streams=True)
 
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
         completions, events = completions_of(requests), []
@@ -219,6 +220,17 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
         return [prompts]
     is_one_prompt = prompts and isinstance(prompts[0], int | np.integer)
     return [prompts] if is_one_prompt else prompts
+
+
+async def _off_the_loop(
+    build: Callable[[Sequence[Any], Params], list[Request]], prompts: Sequence[Any], params: Params
+) -> list[Request]:
+    """One short, plain request takes less time than handing it to a thread would."""
+    match prompts, params or SamplingParams():
+        case [str() | list() as prompt], SamplingParams(n=1, json_schema=None):
+            if len(prompt) <= SHORT_PROMPT:
+                return build(prompts, params)
+    return await asyncio.to_thread(build, prompts, params)
 
 
 def _next(events: queue.SimpleQueue[Event]) -> Event:

@@ -6,7 +6,7 @@ sequences run, the less often each reader wakes.
 
 import random
 
-PAUSE_PER_SEQUENCE = 0.001  # seconds
+PAUSE_PER_SEQUENCE = 0.0004  # seconds
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.004, 0.05
 
 _JITTER = random.Random()

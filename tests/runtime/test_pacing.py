@@ -8,8 +8,24 @@ from tests.models import exported, greedy
 
 
 def test_pauses_grow_with_the_batch_and_differ():
-    assert stream_pause(3) == 0 < stream_pause(4) < stream_pause(16) < stream_pause(256) <= 0.05
+    assert stream_pause(9) == 0 < stream_pause(10) < stream_pause(32) < stream_pause(256) <= 0.05
     assert stream_pause(64) != stream_pause(64)
+
+
+def test_only_one_short_plain_request_is_built_on_the_event_loop(monkeypatch):
+    monkeypatch.setattr("autodeploy.llm.SHORT_PROMPT", 4)
+    threads = []
+    with exported().deploy() as llm:
+        build = llm._requests.build
+
+        def recorded(*arguments):
+            threads.append(threading.current_thread())
+            return build(*arguments)
+
+        monkeypatch.setattr(llm._requests, "build", recorded)
+        for prompts, n in [([5] * 4, 1), ([5] * 5, 1), ([[5], [6]], 1), ([5], 2)]:
+            asyncio.run(llm.generate_async(prompts, greedy(1, n=n)))
+    assert [thread is threading.main_thread() for thread in threads] == [True, False, False, False]
 
 
 @pytest.mark.parametrize("interface", ["stream", "stream_async"])
