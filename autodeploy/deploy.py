@@ -1,6 +1,7 @@
 """From a model to a running engine: open, export, rewrite, plan the memory, load, warm up."""
 
 import functools
+import gc
 import logging
 import os
 import threading
@@ -16,6 +17,7 @@ from transformers import PreTrainedModel
 from autodeploy.checkpoint.source import Checkpoint, open_checkpoint
 from autodeploy.config import Config, Layers
 from autodeploy.config.layers import Source
+from autodeploy.custom_ops.block_table import tables_of
 from autodeploy.custom_ops.registry import Target
 from autodeploy.errors import ConfigError
 from autodeploy.export import Exported, export_model
@@ -23,6 +25,7 @@ from autodeploy.graph.nodes import value
 from autodeploy.llm import LLM
 from autodeploy.runtime.engine import Engine
 from autodeploy.runtime.memory import available_memory, plan_memory
+from autodeploy.runtime.rehearsal import compiling_kernels
 from autodeploy.runtime.requests import Limits, RequestBuilder
 from autodeploy.runtime.runner import Runner
 from autodeploy.runtime.sampler import Sampler
@@ -164,22 +167,25 @@ class Deployment:
         return RequestBuilder(Text(tokenizer), limits, generation_config)
 
     def load(self) -> None:
-        self._run_passes(set(Stage) - WEIGHT_FREE_STAGES)
+        device = self._target.device
+        with _building_on(device), compiling_kernels(self.module, self.config, device):
+            self._run_passes(set(Stage) - WEIGHT_FREE_STAGES)
 
     def start(self) -> None:
-        """Allocate the caches, compile the kernels and capture the CUDA graphs."""
-        module, device, max_seq_len = self.module, self._target.device, self._exported.max_seq_len
+        """Allocate the caches and capture the CUDA graphs."""
+        module, device = self.module, self._target.device
         with _building_on(device):
-            self.runner = Runner(module, self.config, self.memory.pages, max_seq_len, device)
+            self.runner = Runner(module, self.config, self.memory, device)
             logits = value(module.graph.output_node().all_input_nodes[0])
             self.sampler = Sampler(self.runner.buffer.samples, logits.dtype)
             if device.type == "cuda":
                 with torch.inference_mode():  # as in the engine, or Inductor would compile again
-                    self.sampler.warm_up(self.runner.warm_up())
+                    self.runner.warm_up()
+                gc.collect()  # one is due after so much building, and would stall many steps
 
     def scheduler(self) -> Scheduler:
-        long_after, tables = map(self.module.meta.get, ("long_after", "block_tables"))
-        return Scheduler(self.config, self.memory.pages, long_after, tables)
+        meta = self.module.meta
+        return Scheduler(self.config, self.memory.pages, meta.get("long_after"), tables_of(meta))
 
     def llm(self, engine: Engine, requests: RequestBuilder) -> LLM:
         return LLM(engine, requests, self.config, self.module, self.report, self.memory)

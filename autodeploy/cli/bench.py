@@ -22,9 +22,9 @@ def bench(
     """Time decode, first-token latency and throughput. A bare config gets random weights."""
     if unknown := set(only or ()) - WORKLOADS.keys():
         raise ConfigError(f"no workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
-    from autodeploy.bench.run import format_results, run_benchmark  # it imports torch
-
     base = {"max_seq_len": 9216, "skip_loading_weights": is_bare_config(model)}
     with deploy(model, config, assignments, base) as llm:
+        from autodeploy.bench.run import format_results, run_benchmark  # it imports torch
+
         results = run_benchmark(llm, only or WORKLOADS)
     print(json.dumps(results, indent=2) if as_json else format_results(results))

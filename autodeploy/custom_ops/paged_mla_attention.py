@@ -63,18 +63,19 @@ def paged_mla_attention(
     q = write_latents(q, latent, key, cache, step, norm, rotation)
     out = q.new_zeros(*q.shape[:3], head_sizes(expansion, q, key)[1])
     for tokens, pages, length in step.sequences():
-        keys, values = expand(cache[pages].flatten(0, -2)[:length], expansion, q)
+        *key_parts, values = expand(cache[pages].flatten(0, -2)[:length], expansion, q)
+        keys = torch.cat(key_parts, -1)
         out[:, tokens] = attention(q[:, tokens], keys[None], values[None], AttentionOptions(scale))
     return out
 
 
-def expand(entries: Tensor, expansion: Matrix, q: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values [tokens, heads, width] from rows of the cache."""
+def expand(entries: Tensor, expansion: Matrix, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Plain keys, rotary keys and values, each [tokens, heads, width], from rows of the cache."""
     (_, _, heads, width), rank = q.shape, expansion.shape[1]
     latents, rotary = from_cache(entries, q.dtype).tensor_split([rank], -1)
     expanded = multiply(latents, expansion, None).unflatten(1, (heads, -1))
     plain, values = expanded.tensor_split([width - rotary.shape[-1]], -1)
-    return torch.cat((plain, rotary[:, None].expand(-1, heads, -1)), -1), values
+    return plain, rotary[:, None].expand(-1, heads, -1), values
 
 
 def write_latents(

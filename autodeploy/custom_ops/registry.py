@@ -79,6 +79,7 @@ class Implementation:
     support: Support = Support()
     automatic: bool = True  # whether it may be chosen without being asked for
     chains: bool = False  # whether it takes `pdl=True`; see kernels/chain.py
+    rehearses: bool = False  # whether it takes meta tensors in a rehearsal; see kernels/launch.py
     packs_weight: bool = False  # whether it prefers `weight` in oneDNN's blocked layout
 
     def load(self) -> ModuleType:
@@ -138,4 +139,4 @@ def triton_implementation(
     """Declare one of our own Triton implementations; `module` is relative to `custom_ops`."""
     dtypes = (*HALF_DTYPES, torch.float32)
     support = Support("cuda", capabilities, dtypes, ("triton",), check)
-    return Implementation("triton", f"{__package__}.{module}", support, chains=True)
+    return Implementation("triton", f"{__package__}.{module}", support, chains=True, rehearses=True)

@@ -16,7 +16,6 @@ from autodeploy.debug.ops import backend_of
 from autodeploy.graph.nodes import is_view, op_name, origin
 from autodeploy.runtime.runner import Runner
 from autodeploy.runtime.sequence import Work
-from autodeploy.runtime.step_buffer import shape_of
 
 STEPS = 7
 WHOLE_STEP = "a whole step"  # no node has this name
@@ -71,9 +70,7 @@ class _Labeller(Interpreter):
 
 def _trace_on_gpu(runner: Runner, batch: list[Work]) -> list[Event]:
     """One step node by node, which shows who launches what, and then steps as deployed."""
-    exact = shape_of(batch)
-    padded = (s for s in runner.graphs if s.tokens >= exact.tokens and s.prefills >= exact.prefills)
-    shape = next(padded, exact)
+    shape = runner.shape_for(batch)
     with torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as found:
         for _ in range(2):  # the profiler may miss its first kernels
             runner.run(batch)

@@ -1,14 +1,11 @@
 """The memory plan: what the weights and a largest step need, and so how large the cache can be."""
 
-import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from autodeploy.config import Config
 from autodeploy.custom_ops.block_table import (
@@ -19,9 +16,9 @@ from autodeploy.custom_ops.block_table import (
     token_bytes,
 )
 from autodeploy.errors import ConfigError
-from autodeploy.graph.nodes import is_symbolic, value
-from autodeploy.runtime.runner import graph_shapes, largest_shape
+from autodeploy.graph.nodes import tensors, value
 from autodeploy.runtime.sampler import sampler_bytes
+from autodeploy.runtime.shapes import graph_shapes, largest_shape, sizes_in
 
 CPU_CACHE_BYTES = 2 << 30  # a CPU's memory is shared with everything else
 TEMPORARIES = 3  # a fused op may hold twice its result in scratch memory
@@ -137,25 +134,17 @@ def _working_bytes(module: GraphModule, config: Config, device: torch.device) ->
 
 def _peak_bytes(module: GraphModule, tokens: int, rows: int) -> int:
     """The most that the results of nodes hold at once. Views count as copies."""
-    _, positions, logit_rows, *_ = module.graph.find_nodes(op="placeholder")
-    sizes = {
-        value(positions).shape[1].node.expr: tokens,
-        value(logit_rows).shape[0].node.expr: rows,
-    }
-    evaluate = functools.cache(lambda expression: int(expression.subs(sizes)))
+    size = sizes_in(module, tokens, rows)
 
-    def nbytes(tensor: Any) -> int:
-        if not isinstance(tensor, torch.Tensor):
-            return 0
-        shape = (evaluate(size.node.expr) if is_symbolic(size) else size for size in tensor.shape)
-        return math.prod(shape) * tensor.dtype.itemsize
+    def nbytes(tensor: torch.Tensor) -> int:
+        return math.prod(map(size, tensor.shape)) * tensor.dtype.itemsize
 
     live: dict[Node, int] = {}
     peak = 0
     for node in reversed(module.graph.nodes):  # going backwards, a value is born at its last use
         for source in node.all_input_nodes:
             if source.op == "call_function" and source not in live:
-                live[source] = sum(map(nbytes, tree_leaves(value(source))))
+                live[source] = sum(map(nbytes, tensors(value(source))))
         per_token, fixed = node.meta.get("scratch", (0, 0))
         peak = max(peak, sum(live.values()) + tokens * per_token + fixed)
         live.pop(node, None)

@@ -11,35 +11,14 @@ from torch.fx import GraphModule, Interpreter
 
 from autodeploy.config import Config
 from autodeploy.custom_ops.backends.planner import BasePlanner
-from autodeploy.custom_ops.block_table import most_blocks, page_sites, tables_of
+from autodeploy.custom_ops.block_table import page_sites, tables_of
 from autodeploy.custom_ops.step import Paging, Step, StepShape
 from autodeploy.progress import progress
-from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
+from autodeploy.runtime.memory import MemoryPlan
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
+from autodeploy.runtime.shapes import graph_shapes, largest_shape
 from autodeploy.runtime.states import LongRequests, States
 from autodeploy.runtime.step_buffer import Inputs, StepBuffer, shape_of
-
-MEDIUM_PROMPT = 2048  # too long for a graph, yet it uses other kernels than the longest
-GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
-
-
-def largest_shape(config: Config) -> StepShape:
-    sequences = min(config.max_batch_size, config.max_num_tokens)
-    return StepShape(config.max_num_tokens, sequences, sequences, 1, MAX_SCORED_ROWS)
-
-
-def graph_shapes(config: Config) -> list[StepShape]:
-    """Decode steps by batch size, then steps with prefills by token count, smallest first."""
-    largest, graphs = largest_shape(config), config.cuda_graph_config
-    shapes = [
-        StepShape(size, size, size, 0)
-        for size in sorted({min(size, largest.sequences) for size in graphs.batch_sizes})
-    ]
-    for tokens in sorted({min(tokens, largest.tokens) for tokens in graphs.token_counts}):
-        sequences = min(tokens, largest.sequences)
-        prefills = min(sequences, GRAPH_PREFILLS)
-        shapes.append(StepShape(tokens, sequences, sequences, prefills, padded=True))
-    return shapes
 
 
 def _allocate_caches(
@@ -79,10 +58,9 @@ class Runner:
     """Owns one deployed model's caches, states, step buffer and CUDA graphs."""
 
     def __init__(
-        self, module: GraphModule, config: Config, pages: int, max_seq_len: int,
-        device: torch.device,
-    ) -> None:  # fmt: skip
-        self.module, self._config = module, config
+        self, module: GraphModule, config: Config, memory: MemoryPlan, device: torch.device
+    ) -> None:
+        self.module, self._config, pages = module, config, memory.pages
         self._run_graph: Callable[..., Tensor] = module.forward
         sites, size = module.meta["attention_sites"], config.kv_cache_config.tokens_per_block
         tables = tables_of(module.meta)
@@ -106,13 +84,12 @@ class Runner:
         if long_after := module.meta.get("long_after"):
             self._extras.append(LongRequests(long_after, config.max_num_tokens, device))
         largest = largest_shape(config)
-        spans = [table.span(config.max_num_tokens, size) for table in tables]
-        blocks = most_blocks(spans, pages, -(-max_seq_len // size))
-        max_pages = largest.sequences * blocks
+        longest = min(memory.tokens, memory.max_seq_len)
+        max_pages = largest.sequences * -(-longest // size)
         self.buffer = StepBuffer(
             largest, max_pages, pages, size, device, tuple(t.packed for t in tables)
         )
-        self._longest_prompt = min(config.max_num_tokens, max_seq_len, blocks * size)
+        self._longest_prompt = min(config.max_num_tokens, longest)
         self.graphs: dict[StepShape, Captured] = {}
         # torch hands out streams in turn from a small pool for each priority. Taking few, and
         # these two from different pools, keeps one model's work out of another's capture.
@@ -122,13 +99,20 @@ class Runner:
 
     def run(self, batch: list[Work]) -> Tensor:
         """Logits for each sequence's last token, then for the scored ones. Nothing is awaited."""
+        shape = self.shape_for(batch)
+        if (captured := self.graphs.get(shape)) is None:
+            return self.run_eagerly(batch, shape)
+        self._prepare(batch, shape, captured.paging, captured=True)
+        captured.graph.replay()
+        return captured.logits[: len(batch)]
+
+    def shape_for(self, batch: list[Work]) -> StepShape:
+        """That of the smallest CUDA graph that fits, or else the batch's own."""
         exact = shape_of(batch)
-        for shape, captured in () if exact.prompt_rows else self.graphs.items():
+        for shape in () if exact.prompt_rows else self.graphs:
             if shape.tokens >= exact.tokens and shape.prefills >= exact.prefills:
-                self._prepare(batch, shape, captured.paging, captured=True)
-                captured.graph.replay()
-                return captured.logits[: len(batch)]
-        return self.run_eagerly(batch, exact)
+                return shape
+        return exact
 
     def run_eagerly(self, batch: list[Work], shape: StepShape) -> Tensor:
         inputs, paging = self.buffer.views(shape)
@@ -144,21 +128,19 @@ class Runner:
         finally:
             self._run_graph, self.graphs = usual
 
-    def warm_up(self) -> Tensor:
-        """Compile the kernels and capture the graphs, on steps that touch only the scratch page."""
+    def warm_up(self) -> None:
+        """Start the libraries and capture the graphs, on steps that touch only the scratch page."""
         shapes = graph_shapes(self._config) if self.module.meta["cuda_graphs"] else []
         shapes = [shape for shape in shapes if self._planners[0].can_capture(shape)]
         pool = torch.cuda.graph_pool_handle()
-        with progress("Compiling kernels", len(shapes) + 2) as advance:
-            for length in (min(self._longest_prompt, MEDIUM_PROMPT), self._longest_prompt):
-                logits = self.run_eagerly(batch := self._scratch_prompt(length), shape_of(batch))
-                advance(1)
+        with progress("Capturing CUDA graphs", len(shapes)) as advance:
+            batch = self._scratch_prompt(self._longest_prompt)
+            self.run_eagerly(batch, shape_of(batch))
             graphs = {}
             for shape in sorted(shapes, reverse=True):  # smaller graphs reuse the larger's memory
                 graphs[shape] = self._capture(shape, pool)
                 advance(1)
         self.graphs = {shape: graphs[shape] for shape in shapes}
-        return logits
 
     def _scratch_prompt(self, length: int) -> list[Work]:
         sequence = Sequence(np.zeros(length), length + 1, Sampling())

@@ -75,10 +75,6 @@ class Sampler:
         ready = torch.cuda.current_stream().record_event() if logits.is_cuda else None
         return Samples(picks, scores, prompt_scores, ready)
 
-    def warm_up(self, logits: Tensor) -> None:
-        """Compile greedy sampling. The other kinds compile when a request first uses them."""
-        self._pick_tokens(logits, None, self._out[: len(logits)])
-
     def _draw(self, batch: list[Work]) -> Draw | None:
         settings = [work.sequence.sampling for work in batch]
         if not any(sampling.temperature for sampling in settings):

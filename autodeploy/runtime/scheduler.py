@@ -18,15 +18,14 @@ class Scheduler:
     """First come, first served. When pages run out, the youngest sequence starts again later."""
 
     def __init__(
-        self, config: Config, pages: int, long_after: LongAfter | None = None,
-        tables: list[BlockTable] | None = None,
-    ) -> None:  # fmt: skip
+        self, config: Config, pages: int, long_after: LongAfter | None, tables: list[BlockTable]
+    ) -> None:
         self._config = config
         self._threshold, self._dynamic = long_after or (0, False)
         self._short: set[Sequence] = set()  # LongRoPE changes all their keys once they grow long
         self._page_size = config.kv_cache_config.tokens_per_block
         self.pool = PagePool(pages)
-        self._tables = tables or [BlockTable()]
+        self._tables = tables
         self._has_windows = any(table.reach for table in self._tables)
         self._free_slots = list(reversed(range(config.max_batch_size)))
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()

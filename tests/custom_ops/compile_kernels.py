@@ -15,58 +15,50 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 from autodeploy import build_graph
-from autodeploy.config import parse_assignment
-from autodeploy.custom_ops.backends.triton_backend import Planner
+from autodeploy.config import Layers, parse_assignment
+from autodeploy.custom_ops.kernels.join import join_heads
+from autodeploy.custom_ops.kernels.launch import compiling_ahead
 from autodeploy.custom_ops.kernels.penalties import penalise
 from autodeploy.custom_ops.kernels.sampling import pick_tokens
 from autodeploy.custom_ops.kernels.scores import score_tokens
 from autodeploy.custom_ops.penalise import History
 from autodeploy.custom_ops.pick_tokens import Draw
-from autodeploy.custom_ops.step import StepShape
-from autodeploy.runtime.states import States
-from autodeploy.runtime.step_buffer import StepBuffer
+from autodeploy.runtime.rehearsal import META, compiling_kernels
+from autodeploy.transforms import Pipeline
 
 
-def compile_instead_of_launching(capability, compiled):
+def collect_instead_of_loading(capability, compiled):
+    """A launch would now fail."""
+
     class AbsentDriver:
         get_current_device = staticmethod(lambda: 0)
         get_current_stream = staticmethod(lambda device: 0)
         get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
 
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        compiled.add(run(self, *args, grid=grid, warmup=True, **kwargs))
-
     triton.runtime.driver.set_active(AbsentDriver())
-    run, triton.JITFunction.run = triton.JITFunction.run, compile_only
+    triton.compiler.CompiledKernel.run = property(compiled.add)
 
 
-def run_steps(folder, capability, *assignments):
-    meta = torch.device("meta")
+def compile_model(folder, capability, *assignments):
     hybrid = "linear_attention" in getattr(AutoConfig.from_pretrained(folder), "layer_types", ())
     settings = {"model_kwargs": {"num_hidden_layers": 4 if hybrid else 2}, "max_seq_len": 4096}
-    graph, _ = build_graph(
-        folder, [*map(parse_assignment, assignments)], capability=divmod(capability, 10), **settings
-    )
-    sites = graph.meta["attention_sites"]
-    caches = [torch.empty(2, *s.page_shape(32), dtype=s.cache_dtype, device=meta) for s in sites]
-    states = States(graph.meta.get("state_sites", []), 256, meta)
-    memories = (caches, states.tensors) if hybrid else (caches,)
-    buffer = StepBuffer(StepShape(2048, 256, 256, 8), 256, 1, 32, meta)
-    shapes = StepShape(1, 1, 1, 0), StepShape(16, 16, 16, 8), StepShape(2048, 1, 0, 1)
-    for shape in shapes:
-        inputs, paging = buffer.views(shape)
-        step = buffer.stage([], shape, paging)
-        step.plan = Planner(sites, 32, 256, meta).plan(step, captured=True)
-        step.others = (step,) * len(graph.meta.get("block_tables", ()))
-        states.stage([], step)
-        logits = graph(
-            inputs.token_ids[None], inputs.positions[None], inputs.logit_rows, step, *memories
-        )
-    floats = torch.empty(1, device=meta)
+    layers = [*map(parse_assignment, assignments), settings]
+    graph, _ = build_graph(folder, layers, capability=divmod(capability, 10))
+    no_device = -1
+    with (
+        compiling_kernels(graph, Pipeline(Layers(layers, {})).config, no_device),
+        compiling_ahead(launch_the_rest, no_device),
+    ):
+        pass
+
+
+def launch_the_rest():
+    logits, floats = torch.empty(1, 50000, device=META).bfloat16(), torch.empty(1, device=META)
     ids = floats.long()
-    penalise(logits[0], History(ids, buffer.samples[:, 0], ids, 1), floats)
-    pick_tokens(logits[0], Draw(floats, ids), buffer.samples)
-    score_tokens(logits[0], ids, 5)
+    score_tokens(logits, ids, 5)
+    penalise(logits, History(ids, ids, ids, 1), floats)
+    pick_tokens(logits, Draw(floats, ids), ids)
+    join_heads(*logits.new_empty(9, 20, 256).tensor_split([192], -1))
 
 
 def resources(kernel):
@@ -88,6 +80,6 @@ def resources(kernel):
 
 if __name__ == "__main__":
     kernels = set()
-    compile_instead_of_launching(int(sys.argv[2]), kernels)
-    run_steps(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
+    collect_instead_of_loading(int(sys.argv[2]), kernels)
+    compile_model(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
     print(json.dumps([resources(kernel) for kernel in kernels]))

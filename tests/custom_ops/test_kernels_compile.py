@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 TUNED_WITH = "3.6"  # other versions of Triton allocate registers differently
-SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8.9 and 12.0
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 
 
 @pytest.mark.parametrize(
@@ -19,6 +19,8 @@ SMALLEST_SHARED_MEMORY = 99 * 1024  # of a block, at compute capabilities 8.6, 8
         ("qwen3-0.6b", 90, []),
         ("glm-4.7-flash", 90, []),
         ("qwen3.5-4b", 90, []),
+        ("llama-8b-nvfp4", 90, []),
+        ("glm-4.7-flash", 80, []),
         ("qwen3-30b-a3b", 86, []),
         ("llama-8b-nvfp4", 86, ["kv_cache_config.dtype=fp8"]),  # which has no FP8 type
         ("llama-8b-fp8", 100, []),
@@ -35,7 +37,7 @@ def test_kernels_compile_and_fit(model, capability, settings):
     )
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    families = {"gemv", "gemm", "norm"}
+    families = {"gemv", "gemm", "norm", "draw"}
     families |= {"latent", "merge"} if "glm" in model else {"write_cache", "prefill", "decode"}
     families |= (
         {"route", "expert_up", "grouped"} if "3b" in model or "glm" in model else {"activation"}
@@ -47,4 +49,4 @@ def test_kernels_compile_and_fit(model, capability, settings):
         # Prefill's widest tile spills, yet is the fastest that fits every GPU's shared memory.
         if capability == 90 and triton.__version__.startswith(TUNED_WITH):
             assert kernel["name"] == "prefill_kernel" or not kernel["spilled"], kernel
-        assert capability != 86 or kernel["shared"] <= SMALLEST_SHARED_MEMORY, kernel
+        assert kernel["shared"] <= SHARED_MEMORY[capability], kernel

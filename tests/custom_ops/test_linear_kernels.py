@@ -1,5 +1,7 @@
 """Triton's linear, norm and activation kernels against the references."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.fx.node import map_aggregate
@@ -8,7 +10,7 @@ from autodeploy import custom_ops as ops
 from tests.models import relative_error
 
 pytest.importorskip("triton")
-from autodeploy.custom_ops.kernels import activation, linear, norm
+from autodeploy.custom_ops.kernels import activation, gemm_tiles, linear, norm
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -68,6 +70,24 @@ def test_linear(draw, half, tokens, features):
     parts = {name: part for name, part in parts.items() if name in features}
     parts["activation"] = next(iter(features & {"silu", "gelu", "gelu_tanh"}), None)
     check(linear.linear, ops.linear, draw(1, tokens, k), draw(rows, k) * k**-0.5, **parts)
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_deep_product_is_split_unevenly_unless_an_activation_follows(draw, activation):
+    (tokens, n, k), parts = (20, 50, 3100), {"activation": activation}
+    assert gemm_tiles.gemm_tile(tokens, n, k, False, 16, False).splits == 3
+    parts |= {"bias": draw(n), "residual": draw(1, tokens, n)}
+    check(linear.linear, ops.linear, draw(1, tokens, k), draw(n, k) * k**-0.5, **parts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [9, 40, 150])
+@pytest.mark.parametrize(("n", "k", "gated"), [(3000, 1024, True), (5000, 776, False)])
+def test_wide_products_in_a_chain(n, k, gated, tokens):
+    x, weight = (torch.randn(s).cuda().bfloat16() for s in [(1, tokens, k), (n + n * gated, k)])
+    chained = partial(linear.linear, pdl=torch.cuda.get_device_capability() >= (9, 0))
+    parts = {"activation": "silu", "gated": True} if gated else {}
+    check(chained, ops.linear, x, weight * k**-0.5, **parts)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

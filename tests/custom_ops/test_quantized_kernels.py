@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autodeploy import custom_ops as ops
-from autodeploy.formats import FP8, Format
+from autodeploy.formats import FP8, Format, bits_per_weight
 from autodeploy.formats.codes import E4M3, to_e4m3
 from tests.custom_ops.weights import FORMATS, quantized
 from tests.models import relative_error
@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from autodeploy.custom_ops.kernels import fp8, linear, moe, rows, scaled_mm
+from autodeploy.custom_ops.kernels import fp8, gemm_tiles, linear, moe, narrow, rows, scaled_mm
 from tests.custom_ops.test_linear_kernels import TOLERANCE, make_norm
 
 ROUNDED_INPUTS = {"fp8": FP8, "block_fp8": Format("fp8", 128, True)}
@@ -62,8 +62,40 @@ def test_linear_at_full_size(format, n, k):
     def draw(*shape, dtype):
         return torch.randn(shape, device="cuda").to(dtype)
 
-    for tokens in (1, 16, 200):
+    for tokens in (1, 16, 400):
         check_linear(draw, format, tokens, n, k, torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4"])
+def test_each_tile_at_full_size(format, gated):
+    weight = quantized(torch.randn(4096, 9216).cuda().bfloat16() / 96, format)
+    parts = {"activation": "silu", "gated": True} if gated else {}
+    pdl = torch.cuda.get_device_capability() >= (9, 0)
+    for tokens in (16, 30, 64, 190):
+        x = torch.randn(1, tokens, 9216).cuda().bfloat16()
+        expected = ops.linear(x.float(), in_float32(weight), **parts)
+        found = linear.linear(x, weight, **parts, pdl=pdl)
+        assert relative_error(found, expected) < TOLERANCE[x.dtype], tokens
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_deep_product_is_split(draw, half, format):
+    x, bias, weight = draw(1, 3, 2144), draw(20), quantized(draw(20, 2144) / 46, format)
+    assert gemm_tiles.gemm_tile(3, 20, 2144, False, bits_per_weight(weight), False).splits > 1
+    expected = ops.linear(x.float(), in_float32(weight), bias.float())
+    assert relative_error(linear.linear(x, weight, bias), expected) < TOLERANCE[half]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4"])
+def test_each_token_has_its_own_range_in_float16(draw, half, kernel_device, format):
+    sizes = [1e-4, 1, 1e3] if half == torch.float16 else [1e-20, 1, 1e20]
+    x = (draw(1, 3, 256).float() * torch.tensor(sizes, device=kernel_device)[:, None]).to(half)
+    weight = quantized(draw(32, 256) / 2, format)
+    found, expected = linear.linear(x, weight), ops.linear(x.float(), in_float32(weight))
+    for size, row, wanted in zip(sizes, found[0], expected[0], strict=True):
+        assert relative_error(row.float() / size, wanted / size) < TOLERANCE[half]
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "int4"])
@@ -86,7 +118,7 @@ def test_reordered_columns(draw, half, kernel_device, tokens):
 
 def as_fp8(x, group):
     """What FP8 tensor cores are given: each row, or group of it, scaled to a largest of 448."""
-    codes, scales = fp8.round_inputs(x[0], group, False)
+    codes, scales, _ = narrow.to_fp8(x, None, None, group, False)
     size, values = group or x.shape[-1], codes.view(E4M3).float()
     assert all((piece.abs().amax(1) == 448).all() for piece in values.split(size, 1))
     scales = scales.repeat_interleave(size, 1)[:, : x.shape[-1]]

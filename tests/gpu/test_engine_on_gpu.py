@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from autodeploy import ConfigError, SamplingParams, auto_deploy
+from autodeploy.checkpoint import staging
 from tests.models import SMALL, assert_serves, exported, greedy, random_prompts, tiny_model
 from tests.yardstick import assert_within_yardstick
 
@@ -99,6 +100,26 @@ def test_penalties_and_seeds_under_overlap_and_preemption():
             assert tokens(llm, prompts, penalised) == tokens(on_cpu, prompts, penalised)
         assert tokens(llm, prompts, sampled) == [tokens(llm, [p], sampled)[0] for p in prompts]
         assert llm.stats.preemptions > 0
+
+
+def test_requests_find_their_kernels_compiled(monkeypatch):
+    model = tiny_model(hidden_size=320, intermediate_size=736, head_dim=64, vocab_size=784)
+    with auto_deploy(model.to("cuda", torch.bfloat16), max_seq_len=64) as llm:
+        late = []
+        monkeypatch.setattr(
+            "triton.knobs.runtime.jit_cache_hook", lambda **k: late.append(k["repr"])
+        )
+        llm.generate(random_prompts(*[50] * 30), SamplingParams(max_tokens=3, top_p=0.9))
+        assert not late
+        llm.generate([5], greedy(presence_penalty=0.5))
+        assert late
+
+
+def test_weights_reach_the_gpu_in_pieces(monkeypatch):
+    monkeypatch.setattr(staging, "STAGED_BYTES", 1000)
+    source, out = torch.randn(301, 90)[:, 7:57], torch.empty(50, 301, device="cuda").bfloat16()
+    staging.copy_stored(source, out.T)
+    assert torch.equal(out.T.cpu(), source.bfloat16())
 
 
 def test_close_frees_the_gpu():

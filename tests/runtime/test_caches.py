@@ -20,7 +20,7 @@ def test_warming_up_writes_only_the_scratch_page(monkeypatch):
     with exported().deploy(kv_cache_config={"max_tokens": 12}) as llm:
         (cache, _) = llm.engine.runner.caches
         cache.fill_(torch.nan)
-        assert llm.engine.runner.warm_up().shape == (1, llm.vocab_size)
+        llm.engine.runner.warm_up()
         assert cache[:-1].isnan().all() and cache[-1].isfinite().all()
 
 

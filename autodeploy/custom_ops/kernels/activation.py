@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import as_rows, blocks
 
 BLOCK = 1024
@@ -25,7 +26,7 @@ def activate(x, ACTIVATION: tl.constexpr):
     return x
 
 
-@triton.jit
+@kernel()
 def activation_kernel(
     gate, up, out, gate_stride, up_stride,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,

@@ -1,18 +1,18 @@
 """`causal_conv`, for any mix of decodes and prefills."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.activation import activate
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import as_rows, blocks, power_of_two
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.states import locate, new_output, step_arguments
 from autodeploy.custom_ops.step import Step
 
 
-@triton.jit(do_not_specialize=["sequence_count"])
+@kernel("sequence_count")
 def conv_kernel(
     x, weight, bias, out, state, query_starts, lengths, slots, sequence_count, x_stride,
     CHANNELS: tl.constexpr, WIDTH: tl.constexpr, DILATION: tl.constexpr, ACTIVATION: tl.constexpr,

@@ -11,6 +11,7 @@ from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.kernels.cache_values import from_cache, load_cache_scales
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.heads import load_heads, store_keys_values
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import power_of_two
 from autodeploy.custom_ops.kernels.softmax_tiles import (
     LOG2_E,
@@ -24,13 +25,14 @@ from autodeploy.custom_ops.kernels.softmax_tiles import (
 )
 from autodeploy.custom_ops.step import Step
 
-SPLIT_PROGRAMS = 256  # sequences are split until about this many programs can run
+SPLIT_WARPS = 1024  # all sequences are split until about this many warps can run
 MAX_SPLITS = 32
+LONG_SPLITS = 8  # in a full batch, for its longer sequences
 
 
-@triton.jit
+@kernel("fewest")
 def decode_kernel(
-    cache_slots, query_starts, lengths, page_starts, pages, sinks, partials, arrivals, out,
+    cache_slots, query_starts, lengths, page_starts, pages, sinks, partials, arrivals, out, fewest,
     cache, cache_scales, q, k, v, q_weight, k_weight, cos, sin, q_stride, k_stride, v_stride,
     Q_EPS: tl.constexpr, Q_OFFSET: tl.constexpr, K_EPS: tl.constexpr, K_OFFSET: tl.constexpr,
     ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
@@ -53,7 +55,7 @@ def decode_kernel(
     position = tl.load(lengths + sequence).to(tl.int32) - 1
     table = pages + tl.load(page_starts + sequence)
     first = first_visible(position, WINDOW, CHUNK)
-    span, active = split_span(position - first, splits, BLOCK_KEYS)
+    span, active = split_span(position - first, fewest, splits, BLOCK_KEYS)
     if (split >= active) | (not is_decode):
         if pair + split == 0:  # idle programs leave at once, so that the next kernel can move in
             wait_for_previous(PDL)
@@ -157,9 +159,14 @@ def merge_splits(
     tl.store(out + rows * HEAD_DIM + dims, acc / mass, (rows < GROUP) & (dims < HEAD_DIM))
 
 
-def decode_tile(pairs: int, head_bytes: int) -> tuple[int, int, int]:
-    """Keys per tile, warps and pipeline stages."""
-    return min(64, 16384 // head_bytes), 8 if head_bytes >= 256 and pairs <= 32 else 4, 2
+def decode_tile(pairs: int, rows: int, head_bytes: int) -> tuple[int, int]:
+    """Keys per tile, and warps. Where programs are many, lone warps need no barriers."""
+    if rows <= 16 and head_bytes <= 256:
+        if rows <= 4 and pairs >= (512 if head_bytes > 128 else 128):
+            return 16, 1
+        if pairs >= 256:
+            return 32, 2
+    return min(64, 16384 // head_bytes), 8 if head_bytes >= 256 and pairs <= 32 else 4
 
 
 def decode_attention(
@@ -172,12 +179,13 @@ def decode_attention(
     pdl: bool,
 ) -> None:
     pairs, group = step.shape.decodes * heads["KV_HEADS"], heads["HEADS"] // heads["KV_HEADS"]
-    splits = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // pairs))
-    partials = out.new_empty(pairs * splits * group * (heads["BLOCK_D"] + 1), dtype=torch.float32)
     widest = max(out.element_size(), heads["cache"].element_size())
-    keys, warps, stages = decode_tile(pairs, heads["BLOCK_D"] * widest)
+    keys, warps = decode_tile(pairs, group, heads["BLOCK_D"] * widest)
+    fewest = min(MAX_SPLITS, max(1, SPLIT_WARPS // (pairs * min(warps, 4))))
+    splits = max(fewest, 2 if step.shape.padded else LONG_SPLITS)  # padding is mostly idle programs
+    partials = out.new_empty(pairs * splits * group * (heads["BLOCK_D"] + 1), dtype=torch.float32)
     decode_kernel[(pairs, splits)](
-        *step.device, sinks, partials, arrivals, out,
-        BLOCK_GROUP=power_of_two(group), BLOCK_KEYS=keys, num_warps=warps, num_stages=stages,
+        *step.device, sinks, partials, arrivals, out, fewest,
+        BLOCK_GROUP=power_of_two(group), BLOCK_KEYS=keys, num_warps=warps, num_stages=2,
         **heads, **option_arguments(options), **chained(pdl),
     )  # fmt: skip

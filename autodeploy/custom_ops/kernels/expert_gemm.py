@@ -1,31 +1,31 @@
 """Experts for many tokens: sort (token, expert) pairs by expert, then two grouped GEMMs."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue_arguments, expert_epilogue
-from autodeploy.custom_ops.kernels.fp8 import round_inputs
+from autodeploy.custom_ops.kernels.gemm_tiles import FP8_DEPTH
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
+from autodeploy.custom_ops.kernels.narrow import to_fp8
 from autodeploy.custom_ops.kernels.products import (
-    FP8_DEPTH,
     add_tile,
     finish_tiles,
     fp8_weight,
 )
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.strips import kernel_weights
+from autodeploy.custom_ops.kernels.sums import sum_parts
 from autodeploy.custom_ops.moe import Experts
 from autodeploy.formats import Matrix
 
 FEW_PAIRS = 12  # for each expert: so few that memory bounds its product
 SORT_BLOCK = 2048
-SUM_BLOCK = 1024
 
 
-@triton.jit(do_not_specialize=["pair_count"])
+@kernel("pair_count")
 def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """A program lists one expert's pairs. It counts the earlier ones itself: no atomics."""
     expert, offsets = tl.program_id(0), tl.arange(0, BLOCK)
@@ -46,7 +46,7 @@ def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.con
         tl.store(starts + tl.num_programs(0), pair_count)
 
 
-@triton.jit
+@kernel()
 def grouped_kernel(
     x, x_scales, order, starts, shares, weights, bias, out, x_stride, SCALES: tl.constexpr,
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
@@ -91,22 +91,6 @@ def grouped_kernel(
     tl.store(out + pairs * N + rows, y, valid & (rows < N))
 
 
-@triton.jit
-def sum_kernel(
-    outputs, residual, out,
-    TOP_K: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    release_next(PDL)
-    wait_for_previous(PDL)
-    y = tl.zeros([BLOCK], tl.float32)
-    for slot in tl.static_range(TOP_K):
-        y += tl.load(outputs + (token * TOP_K + slot) * N + columns, columns < N).to(tl.float32)
-    if residual is not None:
-        y += tl.load(residual + token * N + columns, columns < N).to(tl.float32)
-    tl.store(out + token * N + columns, y, columns < N)
-
-
 def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tuple[int, ...]:
     """Pairs, weight rows and depth of a tile, then warps and stages, for inputs of this size."""
     if element_size > 2:
@@ -114,8 +98,10 @@ def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tup
     if element_size == 1:
         pairs = 64 if pairs_per_expert <= 96 else 128
         return pairs, 64, FP8_DEPTH, 8 if gated and pairs == 128 else 4, 3
-    if pairs_per_expert <= FEW_PAIRS:
-        return 16, 32 if gated else 64, 128, 4, 4
+    if pairs_per_expert <= 4:
+        return (16, 32, 256, 4, 3) if gated else (16, 32, 128, 2, 4)
+    if pairs_per_expert <= 20:
+        return (32, 64, 128, 4, 3) if gated else (32, 128, 128, 8, 3)
     if pairs_per_expert <= 96:
         return 64, 64 if gated else 128, 64, 4, 3
     return 128, 64 if gated else 128, 64, 8, 3
@@ -139,7 +125,7 @@ def expert_gemms(
     ) -> Tensor:  # fmt: skip
         product, scales = (rows.new_zeros if split else rows.new_empty)(pairs, n), None
         if pairs / count > FEW_PAIRS and (fp8 := fp8_weight(weight)):
-            rows, scales = round_inputs(rows, fp8.format.group, pdl)
+            rows, scales, _ = to_fp8(rows, None, None, fp8.format.group, pdl)
         m, columns, depth, warps, stages = grouped_tile(
             pairs / count, n < weight.shape[1], rows.element_size()
         )
@@ -155,8 +141,4 @@ def expert_gemms(
     hidden = multiply(x, experts.up, experts.up_bias, None, width, epilogue_arguments(experts))
     plain = None, False, None, 1.0
     outputs = multiply(hidden, experts.down, experts.down_bias, weights, size, plain)
-    out = x.new_empty(x.shape)
-    sum_kernel[(tokens, blocks(size, SUM_BLOCK))](
-        outputs, residual, out, top_k, size, SUM_BLOCK, **chained(pdl)
-    )
-    return out
+    return sum_parts(outputs, residual, x.new_empty(x.shape), pdl)

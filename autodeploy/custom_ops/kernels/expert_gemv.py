@@ -1,12 +1,12 @@
 """Experts for a few tokens: two GEMVs that read only the chosen experts."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue_arguments, expert_epilogue
 from autodeploy.custom_ops.kernels.gemv import gemv_tile, row_products
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks
 from autodeploy.custom_ops.kernels.norm import norm_arguments
 from autodeploy.custom_ops.kernels.products import load_vector_strip, times_vector
@@ -16,7 +16,7 @@ from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.formats import bits_per_weight
 
 
-@triton.jit
+@kernel()
 def expert_up_kernel(
     x, ids, shares, weights, bias, hidden, x_stride,
     norm_weight, EPS: tl.constexpr, OFFSET: tl.constexpr,
@@ -37,7 +37,7 @@ def expert_up_kernel(
     tl.store(hidden + pair * N + rows, y * share, rows < N)
 
 
-@triton.jit
+@kernel()
 def expert_down_kernel(
     hidden, ids, shares, weights, bias, residual, out, TOP_K: tl.constexpr, N: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,

@@ -1,16 +1,16 @@
 """`gated_rms_norm`."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import as_rows, blocks, power_of_two
 from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale, norm_arguments
 from autodeploy.custom_ops.rms_norm import Norm
 
 
-@triton.jit
+@kernel()
 def gated_norm_kernel(
     x, gate, out, x_stride, gate_stride, weight, EPS: tl.constexpr, OFFSET: tl.constexpr,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, WEIGHTS: tl.constexpr,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.epilogue import epilogue
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale, norm_arguments
 from autodeploy.custom_ops.kernels.products import load_vector_strip, times_vector
@@ -60,7 +61,7 @@ def row_products(
     return y, up, carried
 
 
-@triton.jit
+@kernel()
 def gemv_kernel(
     x, addend, total, weights, bias, residual, out,
     norm_weight, EPS: tl.constexpr, OFFSET: tl.constexpr,

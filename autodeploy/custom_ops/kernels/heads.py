@@ -9,6 +9,7 @@ from torch import Tensor
 from autodeploy.custom_ops.kernels.cache_values import load_cache_scales, to_cache
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.fp8 import as_bytes
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
 from autodeploy.custom_ops.kernels.norm import inverse_rms, load_scale, norm_arguments
 from autodeploy.custom_ops.rms_norm import Norm
@@ -66,7 +67,7 @@ def store_keys_values(
     return keys, values
 
 
-@triton.jit(do_not_specialize=["token_count"])
+@kernel("token_count")
 def write_cache_kernel(
     cache_slots, out, token_count, cache, cache_scales, q, k, v, q_weight, k_weight, cos, sin,
     q_stride, k_stride, v_stride,

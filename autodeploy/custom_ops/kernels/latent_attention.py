@@ -1,13 +1,13 @@
 """Attention over cached latents. All heads share the keys, so heads and tokens are both rows."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.cache_values import from_cache
 from autodeploy.custom_ops.kernels.chain import chained, prefetch, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.fp8 import as_bytes
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.softmax_tiles import NO_SCORE, fold_tile, split_span, to_scores
@@ -15,13 +15,14 @@ from autodeploy.custom_ops.step import Step
 
 SPLIT_PROGRAMS = 128  # a decode step's sequences are split until about this many programs can run
 MAX_SPLITS = 64
-MERGE_COLUMNS = 128
+LONG_SPLITS = 4  # in a full batch, for its longer sequences
+MERGE_VALUES = 8192  # that a program of `merge_kernel` loads
 
 
-@triton.jit(do_not_specialize=["sequence_count"])
+@kernel("sequence_count", "fewest")
 def latent_kernel(
-    queries, cache, query_starts, lengths, page_starts, pages, out, log_masses, sequence_count,
-    HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    queries, cache, query_starts, lengths, page_starts, pages, partials, log_masses, sequence_count,
+    fewest, HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     SCALE: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_ROTARY: tl.constexpr,
     SEQUENCES: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -39,7 +40,7 @@ def latent_kernel(
     count = (tl.load(query_starts + sequence + 1) - token).to(tl.int32)
     length = tl.load(lengths + sequence).to(tl.int32)
     table = pages + tl.load(page_starts + sequence)
-    span, active = split_span(length, splits, BLOCK_KEYS)
+    span, active = split_span(length, fewest, splits, BLOCK_KEYS)
     if split >= active:
         return
 
@@ -75,67 +76,80 @@ def latent_kernel(
         products = tl.dot(absorbed, tl.trans(latents), products, input_precision="ieee")
         scores = to_scores(products, SCALE, None)
         peak, mass, acc = fold_tile(scores, latents, at[None, :] <= positions, peak, mass, acc)
-    rows = rows * splits + split
-    tl.store(out + rows * RANK + ranks, acc / mass[:, None], valid & (ranks < RANK))
-    if log_masses is not None:
+    acc /= mass[:, None]
+    if partials is None:
+        tl.store(queries + rows * WIDTH + ranks, acc, valid & (ranks < RANK))
+    else:
+        rows = rows * splits + split
+        tl.store(partials + rows * RANK + ranks, acc, valid & (ranks < RANK))
         tl.store(log_masses + rows, (peak + tl.log2(mass))[:, None], valid)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@kernel("fewest", "splits")
 def merge_kernel(
-    partials, log_masses, lengths, out, splits,
-    HEADS: tl.constexpr, RANK: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    partials, log_masses, lengths, queries, fewest, splits,
+    HEADS: tl.constexpr, RANK: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Average one row's splits by their masses. In a decode step, token i is sequence i."""
     row, ranks = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     index = tl.arange(0, BLOCK_SPLITS)[:, None]
     release_next(PDL)
-    _, active = split_span(tl.load(lengths + row // HEADS).to(tl.int32), splits, BLOCK_KEYS)
+    _, active = split_span(tl.load(lengths + row // HEADS).to(tl.int32), fewest, splits, BLOCK_KEYS)
     wait_for_previous(PDL)
     at = row * splits + index
     scores = tl.load(log_masses + at, index < active, other=NO_SCORE)
     values = tl.load(partials + at * RANK + ranks, (index < active) & (ranks < RANK), other=0.0)
     weights = tl.exp2(scores - tl.max(scores))
-    tl.store(out + row * RANK + ranks, tl.sum(weights * values, 0) / tl.sum(weights), ranks < RANK)
+    merged = tl.sum(weights * values, 0) / tl.sum(weights)
+    tl.store(queries + row * WIDTH + ranks, merged, ranks < RANK)
 
 
-def latent_tile(heads: int, prefills: bool, element_size: int) -> tuple[int, int, int, int]:
+def latent_tile(
+    heads: int, tokens: int, prefills: bool, element_size: int
+) -> tuple[int, int, int, int]:
     """Rows and keys per tile, warps and pipeline stages."""
     if element_size > 2:
         return 16, 16, 4, 1
-    return (64, 32, 8, 2) if prefills or heads > 32 else (16, 32, 4, 2)
+    if heads > 32 or (prefills and tokens > 256):
+        return 64, 32, 8, 2
+    if prefills:
+        return 32, 64, 8, 2
+    return (16, 32, 4, 2) if tokens <= 16 else (max(16, power_of_two(heads)), 32, 4, 3)
 
 
 def latent_attention(
     queries: Tensor, cache: Tensor, step: Step, rank: int, scale: float, max_batch_size: int,
     pdl: bool,
-) -> Tensor:  # fmt: skip
-    """The weighted latents [tokens, heads, rank]. The cache already holds this step's tokens."""
+) -> None:  # fmt: skip
+    """Replace each head's absorbed query with its weighted latent. Padding stays as it is.
+
+    `queries` is contiguous, and the cache already holds this step's tokens.
+    """
     (tokens, heads, width), shape = queries.shape, step.shape
     widest = max(queries.element_size(), cache.element_size())
-    rows, keys, warps, stages = latent_tile(heads, shape.prefills > 0, widest)
+    rows, keys, warps, stages = latent_tile(heads, tokens, shape.prefills > 0, widest)
     if shape.prefills:
-        programs, splits = blocks(tokens * heads, rows) + shape.sequences - 1, 1
+        programs, fewest, splits = blocks(tokens * heads, rows) + shape.sequences - 1, 1, 1
     else:
         programs = tokens * blocks(heads, rows)
-        splits = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // programs))
-    # Padding tokens that belong to no sequence are never written, and must stay finite.
-    out = (queries.new_zeros if shape.padded else queries.new_empty)(tokens, heads, rank)
-    partials, log_masses = out, None
+        fewest = min(MAX_SPLITS, max(1, SPLIT_PROGRAMS // programs))
+        splits = max(fewest, LONG_SPLITS)
+    partials = log_masses = None
     if splits > 1:
-        partials = out.new_empty((tokens, heads, splits, rank), dtype=torch.float32)
+        partials = queries.new_empty((tokens, heads, splits, rank), dtype=torch.float32)
         log_masses = partials.new_empty(tokens, heads, splits)
     latent_kernel[(programs, splits)](
         queries, as_bytes(cache), *step.device[1:], partials, log_masses, shape.sequences,
-        heads, rank, width - rank, cache.shape[3], scale,
+        fewest, heads, rank, width - rank, cache.shape[3], scale,
         max(16, power_of_two(rank)), max(16, power_of_two(width - rank)),
         power_of_two(max_batch_size), rows, keys, num_warps=warps, num_stages=stages,
         **chained(pdl),
     )  # fmt: skip
     if splits > 1:
-        merge_kernel[(tokens * heads, blocks(rank, MERGE_COLUMNS))](
-            partials, log_masses, step.device.lengths, out, splits,
-            heads, rank, keys, MAX_SPLITS, MERGE_COLUMNS, **chained(pdl),
+        block = LONG_SPLITS if splits == LONG_SPLITS else MAX_SPLITS
+        columns = min(MERGE_VALUES // block, power_of_two(rank))
+        merge_kernel[(tokens * heads, blocks(rank, columns))](
+            partials, log_masses, step.device.lengths, queries, fewest, splits,
+            heads, rank, width, keys, block, columns, **chained(pdl),
         )  # fmt: skip
-    return out

@@ -1,7 +1,6 @@
 """The two ends of absorbed MLA: the cache write, and each head's product with its expansion."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -9,6 +8,7 @@ from autodeploy.custom_ops.kernels.cache_values import to_cache
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.fp8 import as_bytes
 from autodeploy.custom_ops.kernels.heads import load_heads, rotation_arguments
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
 from autodeploy.custom_ops.kernels.norm import norm_arguments
 from autodeploy.custom_ops.kernels.rows import dense
@@ -23,7 +23,7 @@ BLOCK_TOKENS = 16  # of the products by head; cuBLAS takes larger steps
 DEPTH = 32  # their least: Triton 3.6 compiles a shallower `tl.dot` of decoded 4-bit codes wrongly
 
 
-@triton.jit
+@kernel()
 def write_latents_kernel(
     q, latent, key, cache, cache_slots, queries, q_stride, latent_stride, key_stride,
     norm_weight, EPS: tl.constexpr, OFFSET: tl.constexpr,
@@ -60,7 +60,7 @@ def write_latents_kernel(
         tl.store(places, turned, (heads < HEADS) & (dims < WIDTH))
 
 
-@triton.jit(do_not_specialize=["token_count"])
+@kernel("token_count")
 def head_products_kernel(
     x, weights, out, token_count, x_token, x_head, out_token, out_head,
     HEAD_ROWS: tl.constexpr, FOR_KEYS: tl.constexpr, N: tl.constexpr, K: tl.constexpr,

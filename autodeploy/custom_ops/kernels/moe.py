@@ -5,6 +5,8 @@ from torch import Tensor
 
 from autodeploy.custom_ops.kernels.expert_gemm import expert_gemms
 from autodeploy.custom_ops.kernels.expert_gemv import expert_gemvs
+from autodeploy.custom_ops.kernels.gemm import gemm
+from autodeploy.custom_ops.kernels.gemm_tiles import prefers_gemm
 from autodeploy.custom_ops.kernels.gemv import gemv
 from autodeploy.custom_ops.kernels.layout import as_rows
 from autodeploy.custom_ops.kernels.norm import prologue
@@ -34,7 +36,7 @@ def moe(
         (rows, total), norm = prologue(x, addend, norm, pdl), None
         rows = as_rows(rows)
         if router is not None:
-            logits = _product_in_float32(rows, router.weight)
+            logits = _product_in_float32(rows, router.weight, pdl)
     if router is not None:
         ids, weights = choose_experts(logits.flatten(0, -2), router, pdl)
     assert ids is not None and weights is not None
@@ -51,7 +53,11 @@ def prefers_gemvs(pairs: int, experts: int) -> bool:
     return 8 * pairs <= experts
 
 
-def _product_in_float32(rows: Tensor, weight: Tensor) -> Tensor:
-    if rows.is_cuda and rows.dtype == weight.dtype != torch.float32:
-        return torch.mm(rows, weight.T, out_dtype=torch.float32)
+def _product_in_float32(rows: Tensor, weight: Tensor, pdl: bool) -> Tensor:
+    if rows.dtype == weight.dtype != torch.float32:
+        if prefers_gemm(len(rows), weight):
+            logits = rows.new_empty((len(rows), len(weight)), dtype=torch.float32)
+            return gemm(rows, None, weight, logits, pdl=pdl)
+        if rows.is_cuda:
+            return torch.mm(rows, weight.T, out_dtype=torch.float32)
     return rows.float() @ weight.float().T

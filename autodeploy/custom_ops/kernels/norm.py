@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import as_rows, blocks, power_of_two
 from autodeploy.custom_ops.rms_norm import Norm
 
@@ -32,7 +33,7 @@ def inverse_rms(sum_of_squares, WIDTH: tl.constexpr, EPS: tl.constexpr):
     return tl.rsqrt(sum_of_squares / WIDTH + EPS)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@kernel("row_count")
 def norm_kernel(
     x, addend, weight, out, total, row_count, x_stride, addend_stride,
     WIDTH: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr,

@@ -1,17 +1,17 @@
 """`penalise`: mark the tokens that each row has seen, then go over the logits once."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, unit_stride
 from autodeploy.custom_ops.penalise import History
 
 BLOCK = 1024
 
 
-@triton.jit
+@kernel()
 def mark_kernel(tokens, in_flight, spans, marks, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """A mark is twice the token's count in the output, plus 1 if it is in the prompt."""
     row = tl.program_id(0).to(tl.int64)
@@ -23,7 +23,7 @@ def mark_kernel(tokens, in_flight, spans, marks, stride, VOCAB: tl.constexpr, BL
     tl.atomic_add(marks + row * VOCAB + ids, 2, valid & ~in_prompt, sem="relaxed")
 
 
-@triton.jit
+@kernel()
 def penalty_kernel(logits, marks, penalties, out, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits + row * stride + columns, columns < VOCAB).to(tl.float32)

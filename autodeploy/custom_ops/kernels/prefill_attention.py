@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions
 from autodeploy.custom_ops.kernels.cache_values import load_cache_scales
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.softmax_tiles import (
@@ -22,7 +22,7 @@ from autodeploy.custom_ops.kernels.softmax_tiles import (
 from autodeploy.custom_ops.step import Step
 
 
-@triton.jit(do_not_specialize=["sequence_count"])
+@kernel("sequence_count")
 def prefill_kernel(
     q, query_starts, lengths, page_starts, pages, sinks, sequence_count, cache, cache_scales,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr,

@@ -3,8 +3,12 @@
 import triton
 import triton.language as tl
 
+from autodeploy.custom_ops.kernels.fp8 import from_e4m3
+from autodeploy.custom_ops.kernels.gemm_tiles import FP8_DEPTH
+from autodeploy.custom_ops.kernels.narrow import shuffle
 from autodeploy.custom_ops.kernels.strips import (
     FP4_SHRINK,
+    NVFP4_SHRINK,
     UNIT,
     code_values,
     decode,
@@ -12,13 +16,12 @@ from autodeploy.custom_ops.kernels.strips import (
     group_factors,
     halves,
     load_strip,
+    nvfp4_values,
     paired,
     spread,
     word_pair,
 )
 from autodeploy.formats import Matrix, Quantized
-
-FP8_DEPTH = 128  # of a tile whose inputs are FP8; it is also the group of block FP8
 
 
 def fp8_weight(weight: Matrix) -> Quantized | None:
@@ -104,16 +107,23 @@ def add_tile(
 ):  # fmt: skip
     """`acc + tile @ values`, or without WEIGHT_LEFT `acc + values @ tile.T`.
 
-    With `value_scales`, which points to each token's, the values are FP8 bytes like the weights.
+    With `value_scales`, which points to each token's, the values come from narrow.py: FP8 bytes
+    for FP8 weights, and shuffled columns for 4-bit ones.
     """
     strip = load_strip(weights, rows, valid, start, None, WIDTH, WIDTH, ONCE)
-    if value_scales is None:
-        tile = decode(strip, weights.FORMAT, values.dtype)
-    else:
+    if values.dtype == tl.uint8:
         tile = strip[0].to(tl.float8e4nv, bitcast=True)
         values = values.to(tl.float8e4nv, bitcast=True)
+    elif weights.FORMAT == "fp8" and weights.GROUP == 0:
+        tile = from_e4m3(strip[0]).to(tl.float32).to(values.dtype)
+    elif value_scales is None:
+        tile = decode(strip, weights.FORMAT, values.dtype)
+    elif weights.FORMAT == "nvfp4":
+        tile = shuffle(nvfp4_values(strip[0], strip[1]))
+    else:
+        tile = shuffle(decode(strip, weights.FORMAT, values.dtype))
     left, right = (tile, values) if WEIGHT_LEFT else (values, tl.trans(tile))
-    if value_scales is not None and weights.GROUP != 0:
+    if value_scales is not None and weights.FORMAT == "fp8" and weights.GROUP != 0:
         factors = strip[1] if WEIGHT_LEFT else tl.trans(strip[1])
         acc += tl.dot(left, right) * factors * tl.load(value_scales + start // weights.GROUP)
     else:
@@ -123,7 +133,9 @@ def add_tile(
 
 @triton.jit
 def finish_tiles(acc, weights, rows, valid, value_scales):
-    """Apply the scales that were the same for every tile. `rows` broadcasts against `acc`."""
-    if value_scales is not None and weights.GROUP == 0:
-        acc *= tl.load(weights.row_scales + rows, valid) * tl.load(value_scales)
+    """Apply the scales that `add_tile` left out. `rows` broadcasts against `acc`."""
+    if value_scales is not None and (weights.FORMAT != "fp8" or weights.GROUP == 0):
+        acc *= tl.load(value_scales) * (NVFP4_SHRINK if weights.FORMAT == "nvfp4" else 1.0)
+    if weights.row_scales is not None and (value_scales is not None or weights.FORMAT == "fp8"):
+        acc *= tl.load(weights.row_scales + rows, valid)
     return acc

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import as_rows, blocks, power_of_two
 from autodeploy.custom_ops.kernels.segments import find_block
 from autodeploy.custom_ops.kernels.states import locate, new_output, step_arguments
@@ -50,7 +51,7 @@ def inverse_length(rows, UNIT_EPS: tl.constexpr):
     return factors
 
 
-@triton.jit
+@kernel()
 def scan_kernel(
     q, k, v, dt, beta, q_stride, k_stride, v_stride, dt_stride, beta_stride,
     rate, bias, skip, out, state, query_starts, lengths, slots,
@@ -128,7 +129,7 @@ def invert(lower, i, j, LOG2_SIZE: tl.constexpr, PRECISION: tl.constexpr):
     return inverse
 
 
-@triton.jit(do_not_specialize=["sequence_count"])
+@kernel("sequence_count")
 def chunk_scan_kernel(
     q, k, v, dt, beta, q_stride, k_stride, v_stride, dt_stride, beta_stride,
     rate, bias, skip, out, state, query_starts, lengths, slots,

@@ -1,16 +1,16 @@
 """`rope`, where it cannot be folded into attention."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.heads import load_heads
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
 from autodeploy.custom_ops.rope import Rotation
 
 
-@triton.jit
+@kernel()
 def rope_kernel(
     x, cos, sin, out, token_stride, head_stride,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,

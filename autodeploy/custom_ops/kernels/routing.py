@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import power_of_two
 from autodeploy.custom_ops.routing import Router
 
@@ -28,7 +29,7 @@ def first_best(keys, index):
     return tl.min(tl.where(keys == tl.max(keys), index, 2**30))
 
 
-@triton.jit
+@kernel()
 def route_kernel(
     logits, bias, correction, ids, weights,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, RENORMALISE: tl.constexpr,

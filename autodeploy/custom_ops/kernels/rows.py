@@ -2,11 +2,11 @@
 
 import math
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two
 from autodeploy.custom_ops.kernels.strips import kernel_weights, load_tile
 from autodeploy.formats import Matrix, Quantized
@@ -14,7 +14,7 @@ from autodeploy.formats import Matrix, Quantized
 BLOCK = 4096
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def rows_kernel(
     weights, ids, out, count, BLOCK_ROWS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
 ):

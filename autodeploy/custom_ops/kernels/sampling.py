@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from autodeploy.custom_ops.kernels.lanes import lane_masses, lanes_of, load_logits, weigh
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
 from autodeploy.custom_ops.kernels.top_k import kth_largest
 from autodeploy.custom_ops.pick_tokens import Draw
@@ -13,7 +14,7 @@ from autodeploy.custom_ops.pick_tokens import Draw
 BLOCK = 2048
 
 
-@triton.jit
+@kernel()
 def block_best_kernel(logits, scores, tokens, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     x = load_logits(logits + row * stride, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
@@ -23,7 +24,7 @@ def block_best_kernel(logits, scores, tokens, stride, VOCAB: tl.constexpr, BLOCK
     tl.store(tokens + row * tl.num_programs(1) + block, block * BLOCK + index)
 
 
-@triton.jit
+@kernel()
 def row_best_kernel(scores, tokens, out, BLOCKS: tl.constexpr, PADDED: tl.constexpr):
     row, index = tl.program_id(0), tl.arange(0, PADDED)
     x = tl.load(scores + row * BLOCKS + index, index < BLOCKS, other=float("-inf"))
@@ -43,7 +44,7 @@ def choose(weights, seed, offset, SIZE: tl.constexpr):
     return tl.argmax(weights / tl.where(u < 1e-3, u + 0.5 * u * u, -tl.log(1 - u)), 0)
 
 
-@triton.jit
+@kernel()
 def draw_kernel(
     logits, filters, seeds, out, stride,
     VOCAB: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,

@@ -19,7 +19,7 @@ def cublas_takes(x: Tensor, weight: Quantized) -> bool:
 
 
 def scaled_mm(codes: Tensor, scales: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    """`codes` and `scales` are as `round_inputs` gives them."""
+    """`codes` and `scales` are as `to_fp8` gives them."""
     right, tokens = weight.codes.view(E4M3).T, len(codes)
     if weight.scales is None:
         operands = codes.view(E4M3), right, scales, weight.row_scales[None]

@@ -12,6 +12,7 @@ from autodeploy.custom_ops.kernels.lanes import (
     load_logits,
     tile_tokens,
 )
+from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import unit_stride
 
 LOW_BITS = tl.constexpr((1 << 31) - 1)
@@ -30,7 +31,7 @@ def token_of(key):
     return LOW_BITS - (key & LOW_BITS).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["token_stride", "count"])
+@kernel("token_stride", "count")
 def score_kernel(
     logits, tokens, ids, logprobs, ranks, stride, token_stride, count,
     VOCAB: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,

@@ -13,11 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_cuda
 
+from autodeploy.custom_ops.kernels.chain import prefetch_ranges
 from autodeploy.custom_ops.kernels.fp8 import from_e4m3
 from autodeploy.formats import Matrix, Quantized
 
 UNIT = tl.constexpr(16)  # divides the width of a quantized matrix, and its groups
 FP4_SHRINK = tl.constexpr(2.0**14)  # `word_pair` gives FP4's values divided by this
+NVFP4_SHRINK = tl.constexpr(2.0**7)  # and `nvfp4_values` its weights
 
 
 class Weights(NamedTuple):
@@ -53,6 +55,7 @@ def locate(weights, rows, start, beside, PER: tl.constexpr, WIDTH: tl.constexpr)
     ITEMS: tl.constexpr = (weights.K + PER - 1) // PER
     items = start // PER + tl.arange(0, WIDTH // PER)
     mask = tl.arange(0, WIDTH // PER) < ITEMS * COUNT - start // PER
+    mask |= ITEMS * COUNT % (WIDTH // PER) == 0
     if beside is not None:
         first = tl.zeros(items.shape, tl.int32)
         for slot in tl.static_range(COUNT):
@@ -67,6 +70,7 @@ def load_strip(
 ):
     """WIDTH columns from `start` on, of `rows` [rows, 1]. What is not `valid` decodes as zero.
 
+    `start` is a multiple of WIDTH, and inside the row.
     `beside` is None, or a tuple of experts' first rows, to see them side by side as one matrix.
     A thread loads the scales of EACH neighbouring columns, so that they need not change threads.
     Weights that are read ONCE should not displace anything in L2.
@@ -97,6 +101,14 @@ def load_strip(
         if weights.row_scales is not None:
             row_scales = tl.load(weights.row_scales + at, valid, other=0.0)
     return codes, scales, zeros, row_scales
+
+
+@triton.jit
+def prefetch_strip(weights, rows, valid, start, count):
+    """Ask L2 for the codes of `count` columns from `start` on. `rows` has one for each thread."""
+    PER: tl.constexpr = 1 if weights.FORMAT == "plain" or weights.FORMAT == "fp8" else 8
+    firsts = weights.codes + rows.to(tl.int64) * (weights.K // PER) + start // PER
+    prefetch_ranges(firsts, tl.where(valid, tl.minimum(count, weights.K - start) // PER, 0))
 
 
 @triton.jit
@@ -174,15 +186,27 @@ def code_values(codes, zeros, FORMAT: tl.constexpr):
     if FORMAT == "fp8":
         values = from_e4m3(codes)
     else:
-        zeros = spread(zeros, codes.shape[-1])
-        v0, v1 = halves(word_pair(codes, zeros, 0, FORMAT))
-        v2, v3 = halves(word_pair(codes, zeros, 1, FORMAT))
-        v4, v5 = halves(word_pair(codes, zeros, 2, FORMAT))
-        v6, v7 = halves(word_pair(codes, zeros, 3, FORMAT))
-        evens = tl.join(tl.join(v0, v4), tl.join(v2, v6))
-        values = tl.join(evens, tl.join(tl.join(v1, v5), tl.join(v3, v7)))
-        values = values.reshape(codes.shape[:-1] + [8 * codes.shape[-1]])
+        values = word_values(codes, spread(zeros, codes.shape[-1]), None, FORMAT)
     return values
+
+
+@triton.jit
+def word_values(words, zeros, factors, FORMAT: tl.constexpr):
+    """Eight float16 for each word, times any `factors`, which are pairs too."""
+    evens = tl.join(word_pair(words, zeros, 0, FORMAT), word_pair(words, zeros, 2, FORMAT))
+    odds = tl.join(word_pair(words, zeros, 1, FORMAT), word_pair(words, zeros, 3, FORMAT))
+    pairs = tl.join(evens, odds)
+    if factors is not None:
+        pairs = fma_pairs(pairs, factors.reshape(factors.shape + [1, 1]), tl.zeros_like(pairs))
+    low, high = halves(pairs)
+    return tl.join(low, high).reshape(words.shape[:-1] + [8 * words.shape[-1]])
+
+
+@triton.jit
+def nvfp4_values(codes, scales):
+    """The weights before their rows' scales. Every such product is exact in float16."""
+    factors = group_factors(scales, "nvfp4") * (FP4_SHRINK / NVFP4_SHRINK)
+    return word_values(codes, None, spread(paired(factors, factors), codes.shape[-1]), "nvfp4")
 
 
 @triton.jit

@@ -1,0 +1,50 @@
+"""The shapes of the steps that a deployed model prepares for."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.fx import GraphModule
+
+from autodeploy.config import Config
+from autodeploy.custom_ops.step import StepShape
+from autodeploy.graph.nodes import is_symbolic, value
+from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
+
+GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
+
+
+def largest_shape(config: Config) -> StepShape:
+    sequences = min(config.max_batch_size, config.max_num_tokens)
+    return StepShape(config.max_num_tokens, sequences, sequences, 1, MAX_SCORED_ROWS)
+
+
+def graph_shapes(config: Config) -> list[StepShape]:
+    """Decode steps by batch size, then steps with prefills by token count, smallest first."""
+    largest, graphs = largest_shape(config), config.cuda_graph_config
+    shapes = [
+        StepShape(size, size, size, 0)
+        for size in sorted({min(size, largest.sequences) for size in graphs.batch_sizes})
+    ]
+    for tokens in sorted({min(tokens, largest.tokens) for tokens in graphs.token_counts}):
+        sequences = min(tokens, largest.sequences)
+        prefills = min(sequences, GRAPH_PREFILLS)
+        shapes.append(StepShape(tokens, sequences, sequences, prefills, padded=True))
+    return shapes
+
+
+def prompt_shapes(config: Config) -> list[StepShape]:
+    """One prompt, of each size for which kernels may choose other tiles."""
+    most = config.max_num_tokens
+    return [StepShape(max(2, most >> halvings), 1, 0, 1) for halvings in range(most.bit_length())]
+
+
+def sizes_in(module: GraphModule, tokens: int, rows: int) -> Callable[[int | torch.SymInt], int]:
+    """Evaluates the graph's sizes for a step with this many tokens and rows of logits."""
+    _, positions, logit_rows, *_ = module.graph.find_nodes(op="placeholder")
+    symbols = {
+        value(positions).shape[1].node.expr: tokens,
+        value(logit_rows).shape[0].node.expr: rows,
+    }
+    evaluate = functools.cache(lambda expression: int(expression.subs(symbols)))
+    return lambda size: evaluate(size.node.expr) if is_symbolic(size) else int(size)
