@@ -1,7 +1,9 @@
 """The model with fake weights and real buffers: all that tracing needs."""
 
 import copy
+import functools
 import re
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -97,6 +99,8 @@ def _make_state_fake(model: PreTrainedModel, dtype: torch.dtype) -> None:
     kept = model._get_dtype_plan(dtype)  # patterns of the modules that stay in float32
     parameters = dict(model.named_parameters(remove_duplicate=False))
     state = model.state_dict()
+    if threading.current_thread() is not threading.main_thread():
+        _enter_fake_mode_in_a_lasting_thread()
     with FakeTensorMode():
         for name, tensor in state.items():
             wanted = tensor.dtype
@@ -107,6 +111,21 @@ def _make_state_fake(model: PreTrainedModel, dtype: torch.dtype) -> None:
                 wanted = next(matches, dtype if name in parameters else wanted)
             fake = torch.empty(tensor.shape, dtype=wanted)
             _put(model, name, nn.Parameter(fake, False) if name in parameters else fake)
+
+
+@functools.cache
+def _enter_fake_mode_in_a_lasting_thread() -> None:
+    """With no GPU, torch 2.11 keeps a pointer into the first thread to enter, even once it ends."""
+    entered = threading.Event()
+
+    def stay() -> None:
+        with FakeTensorMode():
+            pass
+        entered.set()
+        threading.Event().wait()
+
+    threading.Thread(target=stay, name="autodeploy-fake-mode", daemon=True).start()
+    entered.wait()
 
 
 def _put(model: nn.Module, name: str, tensor: Tensor) -> None:

@@ -61,7 +61,8 @@ class Editor:
                 self._inferred[key] = OPS[target].fake(bind(target, args, kwargs))
             else:
                 # Composite ops need the dispatcher for symbolic sizes, and factories the mode.
-                with enable_python_dispatcher(), value(self._first_input).fake_mode:
+                mode = value(self._first_input).fake_mode
+                with enable_python_dispatcher(), mode, torch.autocast("cpu", enabled=False):
                     self._inferred[key] = target(*args, **kwargs)
         return self._inferred[key]
 

@@ -28,7 +28,7 @@ def compiling_kernels(module: GraphModule, config: Config, device: torch.device)
 
     The few that only some requests need, such as for penalties, compile on first use.
     """
-    if not (nodes := _distinct_calls(module)):
+    if device.type != "cuda" or not (nodes := _distinct_calls(module)):
         yield
         return
     from autodeploy.custom_ops.kernels.launch import compiling_ahead  # these import Triton
@@ -68,6 +68,8 @@ def _rehearse_step(
         arguments = dict(map_aggregate(fake_arguments(node), stand_in))
         if "step" in arguments:
             arguments["step"] = step
+        if (state := arguments.get("state")) is not None:  # the graph knows only one slot
+            arguments["state"] = state.new_empty(config.max_batch_size + 1, *state.shape[1:])
         assert callable(node.target)
         node.target(**arguments)
 

@@ -1,6 +1,8 @@
 import copy
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -200,6 +202,21 @@ def test_threads_may_deploy_at_once_and_under_autocast(folder):
     model = load(folder)
     with ThreadPoolExecutor(3) as pool:
         assert len(list(pool.map(deploy_and_check, range(3)))) == 3
+
+
+@pytest.mark.slow
+def test_the_thread_that_built_a_process_first_model_may_end(folder):
+    program = f"""
+import threading
+from autodeploy import build_graph
+
+for _ in range(3):
+    (thread := threading.Thread(target=build_graph, args=[{str(folder)!r}])).start()
+    thread.join()
+    overwritten = [bytearray(b"x" * size) for size in range(4000)]
+build_graph({str(folder)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_a_window_that_use_sliding_window_turns_off(tmp_path):

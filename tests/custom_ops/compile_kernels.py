@@ -37,6 +37,7 @@ def collect_instead_of_loading(capability, compiled):
 
     triton.runtime.driver.set_active(AbsentDriver())
     triton.compiler.CompiledKernel.run = property(compiled.add)
+    torch.cuda.set_device = lambda device: None
 
 
 def compile_model(folder, capability, *assignments):
@@ -44,10 +45,10 @@ def compile_model(folder, capability, *assignments):
     settings = {"model_kwargs": {"num_hidden_layers": 4 if hybrid else 2}, "max_seq_len": 4096}
     layers = [*map(parse_assignment, assignments), settings]
     graph, _ = build_graph(folder, layers, capability=divmod(capability, 10))
-    no_device = -1
+    gpu = torch.device("cuda")
     with (
-        compiling_kernels(graph, Pipeline(Layers(layers, {})).config, no_device),
-        compiling_ahead(launch_the_rest, no_device),
+        compiling_kernels(graph, Pipeline(Layers(layers, {})).config, gpu),
+        compiling_ahead(launch_the_rest, gpu),
     ):
         pass
 

@@ -9,6 +9,7 @@ import pytest
 triton = pytest.importorskip("triton")
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
+INT4 = "model_kwargs.quantization_config={quant_method: awq, bits: 4, group_size: 16}"
 TUNED_WITH = "3.6"  # other versions of Triton allocate registers differently
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 
@@ -23,6 +24,7 @@ SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # 
         ("glm-4.7-flash", 80, []),
         ("qwen3-30b-a3b", 86, []),
         ("llama-8b-nvfp4", 86, ["kv_cache_config.dtype=fp8"]),  # which has no FP8 type
+        ("llama-8b-fp8", 86, [INT4]),
         ("llama-8b-fp8", 100, []),
     ],
 )

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from autodeploy import CheckpointError, auto_deploy
 from autodeploy.formats.codes import E4M3
@@ -23,6 +24,13 @@ from tests.yardstick import record_logits
 # Layer 1's values pass 448 times their scale, and layer 0's are nearly all below FP8's normals.
 SCALES = [(0.05, 8.0), (8.0, 0.002)]
 SPELLINGS = [("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_proj.output_scale")]
+
+
+@pytest.fixture(autouse=True)
+def forget_registered_attention(monkeypatch):
+    """Left registered, `with_fp8_cache`'s function would keep later graphs out of the cache."""
+    for interface in (AttentionInterface, AttentionMaskInterface):
+        monkeypatch.setattr(interface, "_global_mapping", dict(interface._global_mapping))
 
 
 def save_with_scales(model, folder, scales=SCALES):

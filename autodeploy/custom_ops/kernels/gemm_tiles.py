@@ -1,6 +1,5 @@
 """How `gemm` cuts up a product. The formulas were fitted on an H100, within whole layers."""
 
-import functools
 from typing import NamedTuple
 
 from triton.language.target_info import current_target
@@ -34,7 +33,6 @@ def prefers_gemm(tokens: int, weight: Matrix) -> bool:
     return tokens <= (160 if weight.nbytes <= SMALL_BYTES else 64)
 
 
-@functools.cache
 def gemm_tile(tokens: int, n: int, k: int, gated: bool, bits: int, fp8_inputs: bool) -> Tile:
     if fp8_inputs:
         return Tile(min(power_of_two(tokens), 64), 64, FP8_DEPTH, 3 if gated else 4)
@@ -47,8 +45,9 @@ def gemm_tile(tokens: int, n: int, k: int, gated: bool, bits: int, fp8_inputs: b
     tile = tile._replace(early=small and (gated or n > k))
     if getattr(current_target(), "arch", None) in LARGE_SHARED_MEMORY:
         return tile
-    stage = tile.depth * (2 * tile.tokens + tile.rows * (1 + gated) * bits // 8)
-    return tile._replace(stages=max(2, min(tile.stages, STAGE_BYTES // stage)))
+    depth = min(tile.depth, 128) if bits == 4 else tile.depth  # there, decoded tiles take room too
+    stage = depth * (2 * tile.tokens + tile.rows * (1 + gated) * bits // 8)
+    return tile._replace(depth=depth, stages=max(2, min(tile.stages, STAGE_BYTES // stage)))
 
 
 def _for_few(tokens: int, n: int, k: int, gated: bool, bits: int) -> Tile:
@@ -56,10 +55,12 @@ def _for_few(tokens: int, n: int, k: int, gated: bool, bits: int) -> Tile:
         # With many stages, two programs do not fit on one multiprocessor while another idles.
         alone = blocks(n, 64) <= 128 and bits == 16
         return Tile(SKINNY_TOKENS, 64, 128, 6 - gated if alone else 3)
-    if bits == 8 and n <= k:  # with 16 rows, a program would read more of the inputs than weights
-        splits = _splits(512, blocks(n, 32), k, 1024)
-        return Tile(SKINNY_TOKENS, 32, 256, 4, warps=2, splits=splits)
-    return Tile(SKINNY_TOKENS, 16, 512, 4, slices=4)
+    if bits == 16:
+        return Tile(SKINNY_TOKENS, 16, 256, 8 if blocks(n, 16) <= 128 else 6, slices=4)
+    if n > k:
+        return Tile(SKINNY_TOKENS, 16, 512, 4, slices=4)
+    splits = _splits(512, blocks(n, 32), k, 1024)
+    return Tile(SKINNY_TOKENS, 32, 256, 4, warps=2, splits=splits)
 
 
 def _for_many(tokens: int, n: int, k: int, gated: bool, bits: int) -> Tile:

@@ -58,7 +58,8 @@ def latent_kernel(
         )
     wait_for_previous(PDL)
 
-    rows = token * HEADS + rows
+    first, rows = token * HEADS + offset, tl.arange(0, BLOCK_ROWS)[:, None]
+    queries += first * WIDTH  # the rest of each address fits 32 bits, which saves many registers
     absorbed = tl.load(queries + rows * WIDTH + ranks, valid & (ranks < RANK), other=0.0)
     turned = tl.load(queries + rows * WIDTH + RANK + dims, valid & (dims < ROTARY), other=0.0)
     peak = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
@@ -80,9 +81,9 @@ def latent_kernel(
     if partials is None:
         tl.store(queries + rows * WIDTH + ranks, acc, valid & (ranks < RANK))
     else:
-        rows = rows * splits + split
-        tl.store(partials + rows * RANK + ranks, acc, valid & (ranks < RANK))
-        tl.store(log_masses + rows, (peak + tl.log2(mass))[:, None], valid)
+        first, rows = first * splits + split, rows * splits
+        tl.store(partials + first * RANK + (rows * RANK + ranks), acc, valid & (ranks < RANK))
+        tl.store(log_masses + first + rows, (peak + tl.log2(mass))[:, None], valid)
 
 
 @kernel("fewest", "splits")
@@ -115,7 +116,7 @@ def latent_tile(
         return 64, 32, 8, 2
     if prefills:
         return 32, 64, 8, 2
-    return (16, 32, 4, 2) if tokens <= 16 else (max(16, power_of_two(heads)), 32, 4, 3)
+    return (16, 32, 4, 2) if tokens <= 4 else (32 if heads > 16 else 16, 64, 8, 2)
 
 
 def latent_attention(

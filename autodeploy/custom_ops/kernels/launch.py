@@ -1,7 +1,6 @@
 """Kernels that the host launches. A rehearsal of their launches compiles them side by side."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -43,10 +42,11 @@ def compiling_ahead(rehearse: Callable[[], None], device: torch.device) -> Itera
     rehearsed: set[Any] = set()
 
     def load(one: Any) -> object:
-        with torch.cuda.device(device):  # for `run`, Triton 3.6 waits for a C compiler too
-            return (one.result() if isinstance(one, triton.FutureKernel) else one).run
+        """Asked for `run`, Triton 3.6 waits for a C compiler too."""
+        return (one.result() if isinstance(one, triton.FutureKernel) else one).run
 
-    threads = ThreadPoolExecutor(os.cpu_count(), "autodeploy-compile")
+    count = max(2, torch.get_num_threads())  # which ranks have shared out
+    threads = ThreadPoolExecutor(count, "autodeploy-compile", torch.cuda.set_device, (device,))
     try:
         context = Context()  # both modes end with it, whereas leaving Triton's would wait
         context.run(triton.AsyncCompileMode(threads).__enter__)
@@ -59,3 +59,6 @@ def compiling_ahead(rehearse: Callable[[], None], device: torch.device) -> Itera
                 advance(1)
     finally:
         threads.shutdown(cancel_futures=True)
+        for one in rehearsed:
+            if isinstance(one, triton.FutureKernel):
+                one.result(ignore_errors=True)  # or Triton would cache one that was cancelled

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton.language.target_info import current_target
 
 from autodeploy.formats import Quantized
 from autodeploy.formats.codes import E4M3
@@ -13,9 +14,7 @@ def cublas_takes(x: Tensor, weight: Quantized) -> bool:
     (n, k), group = weight.shape, weight.format.group
     if x.dtype != torch.bfloat16 or n % 16:
         return False
-    return not group or (
-        x.is_cuda and k % group == 0 and torch.cuda.get_device_capability()[0] == 9
-    )
+    return not group or (not x.is_cpu and k % group == 0 and current_target().arch == 90)
 
 
 def scaled_mm(codes: Tensor, scales: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:

@@ -22,7 +22,7 @@ def split(x, probe):
 
 
 @triton.jit
-def narrow(low, high, k, count, least, greatest):
+def tighten(low, high, k, count, least, greatest):
     """The bounds on the k-th largest, after a `split`."""
     high = tl.where(count < k, greatest, tl.where(count == k, least, high))
     return tl.where(count < k, low, least), high
@@ -37,7 +37,7 @@ def kth_largest(row, k, VOCAB: tl.constexpr, LANES: tl.constexpr):
     low, high = tl.full([], float("-inf"), tl.float32), top
     while low < high:
         count, least, greatest = split(maxima, middle(low, high))
-        low, high = narrow(low, high, k, count, least, greatest)
+        low, high = tighten(low, high, k, count, least, greatest)
 
     # That is the answer too, unless some of the top k share a lane. So look just above it first.
     high, passes = top, 0
@@ -53,6 +53,6 @@ def kth_largest(row, k, VOCAB: tl.constexpr, LANES: tl.constexpr):
                 tl.minimum(over, lowest),
                 tl.maximum(under, highest),
             )
-        low, high = narrow(low, high, k, tl.sum(counts, 0), tl.min(over, 0), tl.max(under, 0))
+        low, high = tighten(low, high, k, tl.sum(counts, 0), tl.min(over, 0), tl.max(under, 0))
         passes += 1
     return low
