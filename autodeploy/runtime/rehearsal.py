@@ -41,7 +41,7 @@ def compiling_kernels(module: GraphModule, config: Config, device: torch.device)
         row = _without_data(sizes_in(module, 1, 1), logits)[0]
         pick_tokens(row, Draw(row.float(), row.long()), row.long())
 
-    with compiling_ahead(rehearse, device):
+    with compiling_ahead(rehearse):
         yield
 
 

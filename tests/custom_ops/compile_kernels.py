@@ -37,7 +37,7 @@ def collect_instead_of_loading(capability, compiled):
 
     triton.runtime.driver.set_active(AbsentDriver())
     triton.compiler.CompiledKernel.run = property(compiled.add)
-    torch.cuda.set_device = lambda device: None
+    torch.cuda.current_device, torch.cuda.set_device = lambda: 0, lambda device: None
 
 
 def compile_model(folder, capability, *assignments):
@@ -48,7 +48,7 @@ def compile_model(folder, capability, *assignments):
     gpu = torch.device("cuda")
     with (
         compiling_kernels(graph, Pipeline(Layers(layers, {})).config, gpu),
-        compiling_ahead(launch_the_rest, gpu),
+        compiling_ahead(launch_the_rest),
     ):
         pass
 

@@ -23,9 +23,9 @@ def rehearse():
 
 collect_instead_of_loading(90, loaded := set())
 torch.set_num_threads(1)
-with suppress(MemoryError), compiling_ahead(rehearse, torch.device("cuda")):
+with suppress(MemoryError), compiling_ahead(rehearse):
     raise MemoryError
-with compiling_ahead(rehearse, torch.device("cuda")):
+with compiling_ahead(rehearse):
     pass
 assert len(loaded) == 12
 """

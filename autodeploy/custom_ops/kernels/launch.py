@@ -34,7 +34,7 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 @contextmanager
-def compiling_ahead(rehearse: Callable[[], None], device: torch.device) -> Iterator[None]:
+def compiling_ahead(rehearse: Callable[[], None]) -> Iterator[None]:
     """While the block runs, other threads compile and load what `rehearse` would launch.
 
     Since it launches nothing, its tensors may be on the meta device.
@@ -46,6 +46,7 @@ def compiling_ahead(rehearse: Callable[[], None], device: torch.device) -> Itera
         return (one.result() if isinstance(one, triton.FutureKernel) else one).run
 
     count = max(2, torch.get_num_threads())  # which ranks have shared out
+    device = torch.cuda.current_device()
     threads = ThreadPoolExecutor(count, "autodeploy-compile", torch.cuda.set_device, (device,))
     try:
         context = Context()  # both modes end with it, whereas leaving Triton's would wait
