@@ -17,8 +17,8 @@ from autodeploy.sampling_params import SamplingParams
 
 def timer_for(llm: LLM) -> Timer:
     def generate(prompts: list[list[int]], new_tokens: list[int]) -> object:
-        plain = SamplingParams(temperature=0, repetition_penalty=1, min_tokens=0, ignore_eos=True)
-        params = {n: plain.model_copy(update={"max_tokens": n}) for n in set(new_tokens)}
+        plain = {"temperature": 0, "repetition_penalty": 1, "min_tokens": 0, "ignore_eos": True}
+        params = {n: SamplingParams(max_tokens=n, **plain) for n in set(new_tokens)}
         return llm.generate(prompts, [params[n] for n in new_tokens])
 
     return Timer(generate, llm.vocab_size)
