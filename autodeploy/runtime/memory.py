@@ -126,7 +126,7 @@ def _working_bytes(module: GraphModule, config: Config, device: torch.device) ->
     logits = value(module.graph.output_node().all_input_nodes[0])
     shape = largest_shape(config)
     total = TEMPORARIES * _peak_bytes(module, shape.tokens, shape.sequences + shape.prompt_rows)
-    if device.type == "cuda" and (shapes := graph_shapes(config)):  # each keeps its logits
+    if device.type == "cuda" and (shapes := graph_shapes(module, config)):  # each keeps its logits
         total += TEMPORARIES * _peak_bytes(module, max(s.tokens for s in shapes), 0)
         total += sum(s.sequences for s in shapes) * logits.shape[-1] * logits.dtype.itemsize
     return total + sampler_bytes(config.max_batch_size, logits.shape[-1])

@@ -35,7 +35,7 @@ def compiling_kernels(module: GraphModule, config: Config, device: torch.device)
     from autodeploy.custom_ops.kernels.sampling import pick_tokens
 
     def rehearse() -> None:
-        for shape in (*graph_shapes(config), *prompt_shapes(config)):
+        for shape in (*graph_shapes(module, config), *prompt_shapes(config)):
             _rehearse_step(module, config, nodes, shape)
         logits = value(module.graph.output_node().all_input_nodes[0])
         row = _without_data(sizes_in(module, 1, 1), logits)[0]

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
 from autodeploy.config import Config
+from autodeploy.custom_ops.backends import long_prompts
 from autodeploy.custom_ops.backends.planner import BasePlanner
 from autodeploy.custom_ops.block_table import page_sites, tables_of
 from autodeploy.custom_ops.step import Paging, Step, StepShape
 from autodeploy.progress import progress
 from autodeploy.runtime.memory import MemoryPlan
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
-from autodeploy.runtime.shapes import graph_shapes, largest_shape
+from autodeploy.runtime.shapes import fits, graph_shapes, largest_shape
 from autodeploy.runtime.states import LongRequests, States
 from autodeploy.runtime.step_buffer import Inputs, StepBuffer, shape_of
 
@@ -109,10 +110,9 @@ class Runner:
     def shape_for(self, batch: list[Work]) -> StepShape:
         """That of the smallest CUDA graph that fits, or else the batch's own."""
         exact = shape_of(batch)
-        for shape in () if exact.prompt_rows else self.graphs:
-            if shape.tokens >= exact.tokens and shape.prefills >= exact.prefills:
-                return shape
-        return exact
+        if exact.prompt_rows or batch[-1].end - batch[-1].start >= long_prompts.SHORTEST:
+            return exact  # the last is the longest, and has a faster kernel outside graphs
+        return next((shape for shape in self.graphs if fits(exact, shape)), exact)
 
     def run_eagerly(self, batch: list[Work], shape: StepShape) -> Tensor:
         inputs, paging = self.buffer.views(shape)
@@ -130,7 +130,7 @@ class Runner:
 
     def warm_up(self) -> None:
         """Start the libraries and capture the graphs, on steps that touch only the scratch page."""
-        shapes = graph_shapes(self._config) if self.module.meta["cuda_graphs"] else []
+        shapes = graph_shapes(self.module, self._config) if self.module.meta["cuda_graphs"] else []
         shapes = [shape for shape in shapes if self._planners[0].can_capture(shape)]
         pool = torch.cuda.graph_pool_handle()
         with progress("Capturing CUDA graphs", len(shapes)) as advance:

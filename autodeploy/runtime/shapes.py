@@ -8,10 +8,15 @@ from torch.fx import GraphModule
 
 from autodeploy.config import Config
 from autodeploy.custom_ops.step import StepShape
-from autodeploy.graph.nodes import is_symbolic, value
+from autodeploy.graph.nodes import is_symbolic, is_view, value
 from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
 
 GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
+SHORT_PROMPT = 64  # a large graph takes as many prefills of this length as fill it
+FREE_PADDING = 512  # tokens
+WORK_PER_LAUNCH = (
+    1e11  # weights' bytes times tokens that an H100 multiplies while an op is launched
+)
 
 
 def largest_shape(config: Config) -> StepShape:
@@ -19,18 +24,34 @@ def largest_shape(config: Config) -> StepShape:
     return StepShape(config.max_num_tokens, sequences, sequences, 1, MAX_SCORED_ROWS)
 
 
-def graph_shapes(config: Config) -> list[StepShape]:
+def graph_shapes(module: GraphModule, config: Config) -> list[StepShape]:
     """Decode steps by batch size, then steps with prefills by token count, smallest first."""
     largest, graphs = largest_shape(config), config.cuda_graph_config
     shapes = [
         StepShape(size, size, size, 0)
         for size in sorted({min(size, largest.sequences) for size in graphs.batch_sizes})
     ]
-    for tokens in sorted({min(tokens, largest.tokens) for tokens in graphs.token_counts}):
+    counts = {min(tokens, largest.tokens) for tokens in graphs.token_counts}
+    if counts and _launches_slower_than_it_runs(module, largest.tokens):
+        counts.add(largest.tokens)
+    for tokens in sorted(counts):
         sequences = min(tokens, largest.sequences)
-        prefills = min(sequences, GRAPH_PREFILLS)
+        prefills = min(sequences, max(GRAPH_PREFILLS, tokens // SHORT_PROMPT))
         shapes.append(StepShape(tokens, sequences, sequences, prefills, padded=True))
     return shapes
+
+
+def _launches_slower_than_it_runs(module: GraphModule, tokens: int) -> bool:
+    weights = sum(node.meta["recipe"].nbytes for node in module.graph.find_nodes(op="get_attr"))
+    calls = sum(not is_view(node) for node in module.graph.nodes)
+    return weights * tokens < calls * WORK_PER_LAUNCH
+
+
+def fits(exact: StepShape, graph: StepShape) -> bool:
+    """Whether a step can run in this graph, and loses less to padding than it gains."""
+    padding = graph.tokens - exact.tokens
+    worthwhile = not graph.padded or padding <= max(FREE_PADDING, graph.tokens // 8)
+    return padding >= 0 and worthwhile and graph.prefills >= exact.prefills
 
 
 def prompt_shapes(config: Config) -> list[StepShape]:

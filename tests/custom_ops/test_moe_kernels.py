@@ -64,6 +64,18 @@ def test_experts_at_full_size(tokens, count, top_k, width):
     check(x, make_experts("swiglu", count, "cuda", torch.bfloat16, 2048, width), ids, weights)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16, 128, 2000])
+def test_overlapping_products_give_the_bits_of_products_in_order(tokens):
+    experts = make_experts("swiglu", 64, "cuda", torch.bfloat16, 2048, 1536)
+    for _ in range(20):
+        x = torch.randn(1, tokens, 2048, device="cuda").bfloat16()
+        weights, ids = torch.rand(tokens, 64, device="cuda").topk(4)
+        torch.cuda._sleep(2_000_000)  # so that all the kernels are queued when the first starts
+        overlapped = moe.moe(x, experts, ids, weights, pdl=True)
+        assert torch.equal(overlapped, moe.moe(x, experts, ids, weights, pdl=False))
+
+
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_norm_router_shared_expert_and_residual_in_float32(kernel_device, tokens):
     def draw(*shape):

@@ -8,7 +8,15 @@ import torch
 
 from autodeploy import ConfigError, SamplingParams, auto_deploy
 from autodeploy.checkpoint import staging
-from tests.models import SMALL, assert_serves, exported, greedy, random_prompts, tiny_model
+from tests.models import (
+    SMALL,
+    assert_matches,
+    assert_serves,
+    exported,
+    greedy,
+    random_prompts,
+    tiny_model,
+)
 from tests.yardstick import assert_within_yardstick
 
 pytestmark = pytest.mark.gpu
@@ -77,6 +85,17 @@ def test_three_requests_padded_to_a_graph_of_four(backend):
         for cache in caches:
             touched = (~cache[:10].isnan()).flatten(1).any(1)
             assert touched.nonzero()[:, 0].tolist() == [0, 2, 4, 5, 7, 9]
+
+
+def test_many_prompts_share_the_graph_of_the_largest_step():
+    exporter = exported()
+    with exporter.deploy("cuda", max_num_tokens=1024, max_batch_size=16) as llm:
+        runner, chosen = llm.engine.runner, []
+        choose = runner.shape_for
+        runner.shape_for = lambda batch: chosen.append(choose(batch)) or chosen[-1]
+        for result in llm.generate(random_prompts(*range(40, 54)), greedy(logprobs=5)):
+            assert_matches(exporter.model, result)
+        assert any(shape.tokens == 1024 and shape in runner.graphs for shape in chosen)
 
 
 def test_prompt_ids_may_be_on_any_device():

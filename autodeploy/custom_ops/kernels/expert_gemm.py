@@ -26,7 +26,7 @@ SORT_BLOCK = 2048
 
 
 @kernel("pair_count")
-def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def sort_kernel(ids, order, starts, finished, pair_count, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """A program lists one expert's pairs. It counts the earlier ones itself: no atomics."""
     expert, offsets = tl.program_id(0), tl.arange(0, BLOCK)
     release_next(PDL)
@@ -37,6 +37,8 @@ def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.con
         earlier += (chosen < expert).to(tl.int32)
     end = tl.sum(earlier)
     tl.store(starts + expert, end)
+    if finished is not None:
+        tl.store(finished + expert, 0)
     for start in range(0, pair_count, BLOCK):
         chosen = tl.load(ids + start + offsets, start + offsets < pair_count, other=2**30)
         mine = (chosen == expert).to(tl.int32)
@@ -48,23 +50,33 @@ def sort_kernel(ids, order, starts, pair_count, BLOCK: tl.constexpr, PDL: tl.con
 
 @kernel()
 def grouped_kernel(
-    x, x_scales, order, starts, shares, weights, bias, out, x_stride, SCALES: tl.constexpr,
+    x, x_scales, order, starts, finished, shares, weights, bias, out, x_stride,
+    AWAITED: tl.constexpr, SCALES: tl.constexpr,
     EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
     STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program multiplies one block of one expert's pairs by a block of that expert's rows."""
+    """A program multiplies one block of one expert's pairs by a block of that expert's rows.
+
+    With `finished`, the second product overlaps the end of the first, which counts each expert's
+    finished programs there. The second waits only for AWAITED of them for each block of pairs.
+    It cannot starve them: it starts once all of them have, and so after the sort too.
+    """
+    COUNTS: tl.constexpr = finished is not None and AWAITED == 0
     column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     K: tl.constexpr = weights.K
     block = tl.program_id(0) // column_blocks
     rows = tl.program_id(0) % column_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
-    wait_for_previous(PDL)
+    if AWAITED == 0 or tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_previous(PDL)
+    release_next(PDL and COUNTS)
     expert, offset = find_block(starts, EXPERTS, block, 1, 1, BLOCK_M, BLOCK_EXPERTS)
     if expert >= EXPERTS:
         return
-    places = tl.load(starts + expert) + offset + tl.arange(0, BLOCK_M)[:, None]
-    valid = places < tl.load(starts + expert + 1)
+    begin, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    places = begin + offset + tl.arange(0, BLOCK_M)[:, None]
+    valid = places < end
     pairs = tl.load(order + places, valid, other=0).to(tl.int64)
     expert = expert.to(tl.int64)
     depth = tl.arange(0, BLOCK_K)
@@ -75,13 +87,17 @@ def grouped_kernel(
     y = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     scales = None if x_scales is None else x_scales + pairs // PAIRS_PER_ROW * SCALES
+    if AWAITED:
+        needed = tl.cdiv(end - begin, BLOCK_M) * AWAITED
+        while tl.atomic_add(finished + expert, 0, sem="acquire") < needed:
+            pass
     for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         inside = depth < (BLOCK_K if K % BLOCK_K == 0 else K - start)
         values = tl.load(inputs + start, valid & inside[None, :], other=0)
         y = add_tile(y, weights, at, exists, start, values, scales, BLOCK_K, False, False)
         if GATED:
             up = add_tile(up, weights, at + N, exists, start, values, scales, BLOCK_K, False, False)
-    release_next(PDL)
+    release_next(PDL and not COUNTS)
     y = finish_tiles(y, weights, first + rows, rows < N, scales)
     if GATED:
         up = finish_tiles(up, weights, first + N + rows, rows < N, scales)
@@ -89,10 +105,16 @@ def grouped_kernel(
     if shares is not None:
         y *= tl.load(shares + pairs, valid)
     tl.store(out + pairs * N + rows, y, valid & (rows < N))
+    if COUNTS:
+        tl.debug_barrier()
+        tl.atomic_add(finished + expert, 1, sem="release")
 
 
 def grouped_tile(pairs_per_expert: float, gated: bool, element_size: int) -> tuple[int, ...]:
-    """Pairs, weight rows and depth of a tile, then warps and stages, for inputs of this size."""
+    """Pairs, weight rows and depth of a tile, then warps and stages, for inputs of this size.
+
+    The pairs must not depend on `gated`, since overlapping products count in blocks of them.
+    """
     if element_size > 2:
         return 16, 32, 32, 4, 2
     if element_size == 1:
@@ -115,30 +137,35 @@ def expert_gemms(
     split = experts.first is not None  # then pairs with no weight sort last, and are left as zeros
     ids = ids.masked_fill(weights == 0, count) if split else ids
     order, starts = (ids.new_empty(n, dtype=torch.int32) for n in (pairs, count + split + 1))
+    rounds = pairs / count > FEW_PAIRS and any(map(fp8_weight, (experts.up, experts.down)))
+    # Either puts another kernel between the two products.
+    finished = None if split or rounds else starts.new_empty(count)
     sort_kernel[(count + split,)](
-        ids, order, starts, pairs, SORT_BLOCK, num_warps=8, **chained(pdl)
+        ids, order, starts, finished, pairs, SORT_BLOCK, num_warps=8, **chained(pdl)
     )
 
     def multiply(
         rows: Tensor, weight: Matrix, bias: Tensor | None, shares: Tensor | None, n: int,
-        epilogue: tuple[object, ...],
-    ) -> Tensor:  # fmt: skip
+        epilogue: tuple[object, ...], awaited: int,
+    ) -> tuple[Tensor, int]:  # fmt: skip
+        """Also returns how many programs each block of pairs has."""
         product, scales = (rows.new_zeros if split else rows.new_empty)(pairs, n), None
-        if pairs / count > FEW_PAIRS and (fp8 := fp8_weight(weight)):
+        if rounds and (fp8 := fp8_weight(weight)):
             rows, scales, _ = to_fp8(rows, None, None, fp8.format.group, pdl)
         m, columns, depth, warps, stages = grouped_tile(
             pairs / count, n < weight.shape[1], rows.element_size()
         )
         most_blocks = min(pairs, blocks(pairs, m) + count - 1)
         grouped_kernel[(most_blocks * blocks(n, columns),)](
-            rows, scales, order, starts, shares, kernel_weights(weight), bias, product,
-            rows.stride(0), 0 if scales is None else scales.shape[1],
+            rows, scales, order, starts, finished, shares, kernel_weights(weight), bias, product,
+            rows.stride(0), awaited, 0 if scales is None else scales.shape[1],
             count, power_of_two(count), pairs // len(rows), n, m, columns, depth,
             *epilogue, stages, num_warps=warps, **chained(pdl),
         )  # fmt: skip
-        return product
+        return product, blocks(n, columns)
 
-    hidden = multiply(x, experts.up, experts.up_bias, None, width, epilogue_arguments(experts))
-    plain = None, False, None, 1.0
-    outputs = multiply(hidden, experts.down, experts.down_bias, weights, size, plain)
+    activated, plain = epilogue_arguments(experts), (None, False, None, 1.0)
+    hidden, programs = multiply(x, experts.up, experts.up_bias, None, width, activated, 0)
+    awaited = 0 if finished is None else programs
+    outputs, _ = multiply(hidden, experts.down, experts.down_bias, weights, size, plain, awaited)
     return sum_parts(outputs, residual, x.new_empty(x.shape), pdl)

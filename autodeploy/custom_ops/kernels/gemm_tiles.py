@@ -66,7 +66,7 @@ def _for_few(tokens: int, n: int, k: int, gated: bool, bits: int) -> Tile:
 def _for_many(tokens: int, n: int, k: int, gated: bool, bits: int) -> Tile:
     block = min(power_of_two(tokens), 64)
     if tokens > 64 and _programs(tokens, block, n) > 128:
-        return Tile(block, 64, 64, 4)
+        return Tile(block, 64, 64, 4 if gated else 6)
     if gated:
         return Tile(block, 64, 128, 3)
     if _programs(tokens, block, n) < ENOUGH_PROGRAMS and k < 4096:
