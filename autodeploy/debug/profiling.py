@@ -179,16 +179,11 @@ class _Workload:
 
 def _graphs_for(tokens: int, config: Config) -> dict[str, Any]:
     """Capture only the CUDA graphs that the step could take."""
-    return {
-        "cuda_graph_config": {
-            "batch_sizes": sorted(n for n in config.cuda_graph_config.batch_sizes if n >= tokens)[
-                :1
-            ],
-            "token_counts": sorted(n for n in config.cuda_graph_config.token_counts if n >= tokens)[
-                :1
-            ],
-        }
-    }
+    graphs = config.cuda_graph_config
+    sizes = sorted(n for n in graphs.batch_sizes if n >= tokens)
+    # With no count at all, a small model would lose the graph of its largest step too.
+    counts = sorted(n for n in graphs.token_counts if n >= tokens) or list(graphs.token_counts)
+    return {"cuda_graph_config": {"batch_sizes": sizes[:1], "token_counts": counts[:1]}}
 
 
 def _step_ms(llm: LLM, step: list[Work]) -> float:

@@ -109,9 +109,9 @@ class Runner:
 
     def shape_for(self, batch: list[Work]) -> StepShape:
         """That of the smallest CUDA graph that fits, or else the batch's own."""
-        exact = shape_of(batch)
-        if exact.prompt_rows or batch[-1].end - batch[-1].start >= long_prompts.SHORTEST:
-            return exact  # the last is the longest, and has a faster kernel outside graphs
+        exact, longest = shape_of(batch), batch[-1]
+        if exact.prompt_rows or long_prompts.is_long_prompt(longest.start, longest.end):
+            return exact
         return next((shape for shape in self.graphs if fits(exact, shape)), exact)
 
     def run_eagerly(self, batch: list[Work], shape: StepShape) -> Tensor:

@@ -14,9 +14,8 @@ from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
 GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
 SHORT_PROMPT = 64  # a large graph takes as many prefills of this length as fill it
 FREE_PADDING = 512  # tokens
-WORK_PER_LAUNCH = (
-    1e11  # weights' bytes times tokens that an H100 multiplies while an op is launched
-)
+# Weights' bytes times tokens that an H100 multiplies while an op is launched.
+WORK_PER_LAUNCH = 1e11
 
 
 def largest_shape(config: Config) -> StepShape:

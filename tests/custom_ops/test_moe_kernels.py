@@ -65,7 +65,7 @@ def test_experts_at_full_size(tokens, count, top_k, width):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [16, 128, 2000])
+@pytest.mark.parametrize("tokens", [16, 128, 192])
 def test_overlapping_products_give_the_bits_of_products_in_order(tokens):
     experts = make_experts("swiglu", 64, "cuda", torch.bfloat16, 2048, 1536)
     for _ in range(20):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from autodeploy import CheckpointError, auto_deploy
-from autodeploy.checkpoint.files import locate
+from autodeploy.checkpoint.files import SMALL_FILES, locate
 from tests.server.harness import Served
 
 pytestmark = pytest.mark.hub
@@ -27,7 +27,7 @@ WEATHER = {"name": "get_weather", "description": "The weather in a city now.", "
 
 def folder_of(name):
     try:
-        return str(locate(name))
+        return str(locate(name, [*SMALL_FILES, "*.safetensors"]))
     except CheckpointError:
         pytest.skip(f"{name} cannot be downloaded")
 

@@ -33,12 +33,18 @@ def sdpa_fits(q: Tensor, options: AttentionOptions, sinks: Tensor | None) -> boo
     return plain and q.dtype in HALF_DTYPES and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
 
 
+def is_long_prompt(cached: int, length: int) -> bool:
+    """Its step must run outside CUDA graphs, which cannot make this choice."""
+    return cached == 0 and length >= SHORTEST
+
+
 def find_long_prompts(step: Step) -> list[LongPrompt]:
     """Those among the step's last sequences, which the scheduler sorts by their token counts."""
     host, prompts = step.host, []
     for index in reversed(range(step.shape.sequences)):
         start, end = map(int, host.query_starts[index : index + 2])
-        if end - start < SHORTEST or end - start != host.lengths[index]:
+        length = int(host.lengths[index])
+        if not is_long_prompt(length - (end - start), length):
             break
         slots = step.device.cache_slots[start:end]
         prompts.append(

@@ -61,8 +61,10 @@ def grouped_kernel(
 
     With `finished`, the second product overlaps the end of the first, which counts each expert's
     finished programs there. The second waits only for AWAITED of them for each block of pairs.
-    It cannot starve them: it starts once all of them have, and so after the sort too.
+    It cannot starve them: it starts once all of them have, and so after the sort too. It reads
+    the sort's results past L1, which only a wait is sure to refresh.
     """
+    CACHE: tl.constexpr = ".cg" if AWAITED else ""
     COUNTS: tl.constexpr = finished is not None and AWAITED == 0
     column_blocks: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     K: tl.constexpr = weights.K
@@ -71,13 +73,14 @@ def grouped_kernel(
     if AWAITED == 0 or tl.program_id(0) == tl.num_programs(0) - 1:
         wait_for_previous(PDL)
     release_next(PDL and COUNTS)
-    expert, offset = find_block(starts, EXPERTS, block, 1, 1, BLOCK_M, BLOCK_EXPERTS)
+    expert, offset = find_block(starts, EXPERTS, block, 1, 1, BLOCK_M, BLOCK_EXPERTS, AWAITED > 0)
     if expert >= EXPERTS:
         return
-    begin, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    begin = tl.load(starts + expert, cache_modifier=CACHE)
+    end = tl.load(starts + expert + 1, cache_modifier=CACHE)
     places = begin + offset + tl.arange(0, BLOCK_M)[:, None]
     valid = places < end
-    pairs = tl.load(order + places, valid, other=0).to(tl.int64)
+    pairs = tl.load(order + places, valid, other=0, cache_modifier=CACHE).to(tl.int64)
     expert = expert.to(tl.int64)
     depth = tl.arange(0, BLOCK_K)
     inputs = x + pairs // PAIRS_PER_ROW * x_stride + depth[None, :]
@@ -137,9 +140,9 @@ def expert_gemms(
     split = experts.first is not None  # then pairs with no weight sort last, and are left as zeros
     ids = ids.masked_fill(weights == 0, count) if split else ids
     order, starts = (ids.new_empty(n, dtype=torch.int32) for n in (pairs, count + split + 1))
-    rounds = pairs / count > FEW_PAIRS and any(map(fp8_weight, (experts.up, experts.down)))
-    # Either puts another kernel between the two products.
-    finished = None if split or rounds else starts.new_empty(count)
+    many = pairs / count > FEW_PAIRS
+    # Either may put another kernel between the two products.
+    finished = None if split or many else starts.new_empty(count)
     sort_kernel[(count + split,)](
         ids, order, starts, finished, pairs, SORT_BLOCK, num_warps=8, **chained(pdl)
     )
@@ -150,7 +153,7 @@ def expert_gemms(
     ) -> tuple[Tensor, int]:  # fmt: skip
         """Also returns how many programs each block of pairs has."""
         product, scales = (rows.new_zeros if split else rows.new_empty)(pairs, n), None
-        if rounds and (fp8 := fp8_weight(weight)):
+        if many and (fp8 := fp8_weight(weight)):
             rows, scales, _ = to_fp8(rows, None, None, fp8.format.group, pdl)
         m, columns, depth, warps, stages = grouped_tile(
             pairs / count, n < weight.shape[1], rows.element_size()
