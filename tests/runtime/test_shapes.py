@@ -4,6 +4,7 @@ import pytest
 
 from autodeploy.custom_ops.step import StepShape
 from autodeploy.runtime import shapes
+from autodeploy.runtime.sequence import Work
 from tests.models import exported
 
 
@@ -28,3 +29,14 @@ def test_only_a_model_that_waits_for_its_launches_gets_a_graph_of_the_largest_st
 def test_a_large_graph_takes_only_steps_that_nearly_fill_it(tokens, prefills, fits):
     graph = StepShape(8192, 256, 256, 128, padded=True)
     assert shapes.fits(StepShape(tokens, 200, 200, prefills), graph) is fits
+
+
+@pytest.mark.parametrize(
+    ("cached", "tokens", "replays"), [(0, 4095, True), (0, 4096, False), (32, 4096, True)]
+)
+def test_only_a_prompt_that_sdpa_takes_stays_out_of_graphs(cached, tokens, replays):
+    graph = StepShape(4096, 4, 4, 4, padded=True)
+    with exported().deploy() as llm:
+        llm.engine.runner.graphs = {graph: None}
+        chosen = llm.engine.runner.shape_for([Work(None, cached, cached + tokens, True, range(0))])
+    assert (chosen == graph) is replays
