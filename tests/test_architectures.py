@@ -135,7 +135,8 @@ def test_the_text_decoder_of_a_multimodal_checkpoint(tmp_path, model_type, argum
 
 
 def test_the_sweep_tells_served_refused_and_wrong_apart(monkeypatch):
-    assert sweep.judge("hrm_text", "cpu").status == "served"  # its stored weights are split
+    split = sweep.judge("hrm_text", "cpu")  # its stored weights are split
+    assert split.status == "served", split.detail
     assert sweep.judge("cpmant", "cpu").status == "refused"
     monkeypatch.setattr("autodeploy.export.masks.Probe.classify", lambda *arguments: (None, None))
     assert sweep.judge("mistral", "cpu").status == "WRONG"

@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from autodeploy import SamplingParams
@@ -41,6 +41,23 @@ SETTINGS = st.fixed_dictionaries(
         "overlaps": st.booleans(),
     }
 )
+# Hypothesis also draws constants from our source, so how often its own cases preempt varies.
+CROWD = [
+    {
+        "prompt": (3 + n,) * n,
+        "kind": n % len(PARAMS),
+        "max_tokens": 12,
+        "arrives": 0,
+        "leaves": None,
+    }
+    for n in range(1, 9)
+]
+CROWDED = {
+    "max_num_tokens": 16,
+    "max_batch_size": 8,
+    "enable_block_reuse": True,
+    "enable_chunked_prefill": True,
+}
 
 
 def params_of(kind, max_tokens):
@@ -81,6 +98,8 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(monkeypatch):
 
     @settings(max_examples=150, derandomize=True, database=None, deadline=None)
     @given(st.lists(REQUESTS, min_size=2, max_size=8), SETTINGS)
+    @example(CROWD, CROWDED | {"overlaps": False})
+    @example(CROWD, CROWDED | {"overlaps": True})
     def run(plans, options):
         whole_prompts_fit = options["max_num_tokens"] == 32
         llm = stepped_by_hand(
