@@ -1,6 +1,7 @@
 """A rank that `auto_deploy` starts: `python -m autodeploy.worker FOLDER PARENT RANK`."""
 
 import logging
+import multiprocessing
 import os
 import shutil
 import signal
@@ -19,6 +20,8 @@ def main(folder: Path, parent: int, rank: int) -> NoReturn:
     threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
     logging.getLogger("autodeploy").setLevel(logging.ERROR)  # rank 0 gives the same warnings
     sys.stderr.isatty = lambda: False  # type: ignore[method-assign]  # and the progress bars
+    # Nothing is forked. With another method, tqdm's lock would start a process to report its leak.
+    multiprocessing.set_start_method("fork")
 
     def fail(error: BaseException) -> NoReturn:
         try:

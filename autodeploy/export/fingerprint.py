@@ -9,7 +9,6 @@ import collections
 import functools
 import gc
 import hashlib
-import marshal
 import math
 import os
 import re
@@ -30,7 +29,7 @@ from autodeploy.custom_ops.registry import OPS
 # Code that models are written in, wherever it is installed.
 MODELLING = re.compile(r"(autodeploy|transformers|torch\.nn\.(modules|functional))\b")
 # Their functions count, but not what those use: it is full of the process's own state.
-FOUNDATIONS = {*sys.stdlib_module_names, "huggingface_hub", "numpy", "sympy", "torch"}
+FOUNDATIONS = {*sys.stdlib_module_names, "huggingface_hub", "numpy", "sympy", "torch", "tqdm"}
 FOUNDATIONS -= {"unittest"}  # mocks
 OPERATIONS = (math, nn, torch, torch.linalg, torch.special)  # whose functions a program may replace
 INSTALLED = re.compile(r"\b(site|dist)-packages\b")
@@ -43,6 +42,10 @@ IGNORED = (
     "PACKAGE_DISTRIBUTION_MAPPING",
 )
 
+CODE_FIELDS = (
+    "code", "exceptiontable", "flags", "argcount", "posonlyargcount", "kwonlyargcount",
+    "names", "varnames", "freevars", "cellvars", "name", "filename", "firstlineno", "linetable",
+)  # fmt: skip
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 WRAPPERS = (
     list, tuple, collections.deque, property, classmethod, staticmethod, functools.partial,
@@ -137,8 +140,7 @@ class _Walk:
         return kind.__module__, kind.__qualname__, kind.__bases__
 
     def _function(self, f: types.FunctionType) -> object:
-        code = marshal.dumps(f.__code__, 2)  # later versions depend on reference counts
-        own = hashlib.sha256(code).digest(), f.__defaults__, f.__kwdefaults__, f.__closure__
+        own = _digest(f.__code__), f.__defaults__, f.__kwdefaults__, f.__closure__
         if not _is_followed(f.__globals__):
             return own
         names = sorted(_names(f.__code__).difference(IGNORED))
@@ -155,6 +157,18 @@ class _Walk:
 
 def _items(x: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
     return tuple((k, v) for k, v in dict.items(x) if type(k) is not str or k not in IGNORED)
+
+
+def _digest(constant: object) -> str:
+    """For code and its constants. `marshal` would depend on reference counts."""
+    if isinstance(constant, types.CodeType):
+        fields = ascii([getattr(constant, f"co_{field}") for field in CODE_FIELDS])
+        return hashlib.sha256((fields + _digest(constant.co_consts)).encode()).hexdigest()
+    if isinstance(constant, tuple):
+        return f"({','.join(map(_digest, constant))})"
+    if isinstance(constant, frozenset):
+        return f"{{{','.join(sorted(map(_digest, constant)))}}}"
+    return ascii(constant)
 
 
 def _names(code: types.CodeType) -> set[str]:

@@ -290,3 +290,9 @@ def test_the_garbage_collector_is_left_as_it_was(folder, traced, enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def test_the_key_tells_apart_code_that_differs_only_in_a_constant():
+    bodies = ["x[1:]", "x[2:]", "x + 1", "x + 1.0", "x in {1, 2}", "x in {1, 3}", "x[1:]"]
+    keys = [fingerprint(eval(f"lambda x: lambda: {body}", {})) for body in bodies]
+    assert len(set(keys[:-1])) == len(bodies) - 1 and keys[-1] == keys[0]

@@ -83,6 +83,11 @@ def assert_is_transformers(line):
     assert len(tokens) == 5 and logprobs == pytest.approx(expected[list(tokens)].tolist(), abs=1e-4)
 
 
+def workers_of(parent):
+    """Python may also have started its resource tracker, for a lock that torch makes."""
+    return {p for p in parent.children(True) if "resource_tracker" not in " ".join(p.cmdline())}
+
+
 def has_ended(process, seconds=30):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -101,7 +106,8 @@ def test_a_script_with_no_guard_listens_on_loopback_and_its_worker_dies_with_it(
     (script := tmp_path / "script.py").write_text(SCRIPT + "input()\n")
     parent = start(script, folder, loopback_by_itself=True)
     assert_is_transformers(parent.stdout.readline())
-    (worker,) = parent.children(recursive=True)
+    (worker,) = workers_of(parent)
+    assert not worker.children()
     sockets = [each for process in (parent, worker) for each in process.net_connections()]
     assert sockets and all(ipaddress.ip_address(each.laddr.ip).is_loopback for each in sockets)
     assert list(tmp_path.glob("autodeploy-*"))
@@ -112,11 +118,11 @@ def test_a_script_with_no_guard_listens_on_loopback_and_its_worker_dies_with_it(
 @pytest.mark.slow
 def test_a_model_object_with_a_plugin_and_closing(tmp_path, request):
     (plugin := tmp_path / "plugin.py").write_text(PLUGIN)
-    model, before = exported("qwen3_moe").model, set(psutil.Process().children())
+    model, before = exported("qwen3_moe").model, workers_of(psutil.Process())
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     with auto_deploy(model, plugins=[plugin], transforms={"sign": {}}, **ON_CPUS) as llm:
-        (worker,) = set(psutil.Process().children()) - before
+        (worker,) = workers_of(psutil.Process()) - before
         assert_serves(llm, model)
         assert torch.get_num_threads() == 1
     assert not worker.is_running() and torch.get_num_threads() == 2
@@ -126,10 +132,10 @@ def test_a_model_object_with_a_plugin_and_closing(tmp_path, request):
 @pytest.mark.slow
 def test_a_worker_that_fails_while_building_gives_its_error(folder, tmp_path):
     (plugin := tmp_path / "plugin.py").write_text(PLUGIN + "    1 / (rank - 1)\n")
-    before = set(psutil.Process().children())
+    before = workers_of(psutil.Process())
     with pytest.raises(AutoDeployError, match=r"rank 1.*the pass sign failed.*ZeroDivisionError"):
         auto_deploy(folder, plugins=[plugin], transforms={"sign": {}}, **ON_CPUS)
-    assert set(psutil.Process().children()) <= before
+    assert workers_of(psutil.Process()) <= before
 
 
 def test_a_model_object_that_cannot_be_sent_is_refused(monkeypatch):
@@ -150,7 +156,7 @@ def test_the_server_answers_and_exits_when_an_idle_rank_dies(folder, start):
     ).choices
     expected = reference_logprobs(exported().model, PROMPT)[-1].max().item()
     assert choice.logprobs.token_logprobs == pytest.approx([expected], abs=1e-4)
-    (worker,) = server.children()
+    (worker,) = workers_of(server)
     worker.kill()
     assert server.wait(30) == 1
     assert "rank 1 was killed by signal 9" in server.stderr.read()

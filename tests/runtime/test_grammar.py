@@ -50,12 +50,12 @@ def test_answers_are_valid_and_the_same_when_overlapped_and_preempted(device):
 
 
 def test_greedy_takes_the_likeliest_allowed_token_and_reports_its_raw_logprob(roomy):
-    digits = byte_tokenizer().convert_tokens_to_ids(list("0123456789"))
-    params = SamplingParams(json_schema={"enum": list(range(10))}, temperature=0, logprobs=0)
+    digits = byte_tokenizer().convert_tokens_to_ids(list("123456789"))  # 0 may be written as -0
+    params = SamplingParams(json_schema={"enum": list(range(1, 10))}, temperature=0, logprobs=0)
     for result in roomy.generate(random_prompts(4, 5, 6), params):
         row = reference_logprobs(exported().model, result.prompt_token_ids)[-1, digits]
         (output,) = result.outputs
-        assert (output.text, output.token_ids[1:]) == (str(row.argmax().item()), [2])
+        assert (output.text, output.token_ids[1:]) == (str(1 + row.argmax().item()), [2])
         assert output.logprobs[0][output.token_ids[0]].logprob == pytest.approx(
             max(row.tolist()), abs=1e-4
         )

@@ -55,6 +55,8 @@ def _check_flashinfer_mla(args: Arguments) -> str | None:
     rank, rotary = args["latent"].shape[-1], args["key"].shape[-1]
     if (rank, rotary) != (512, 64):
         return f"it takes latents of 512 and rotary keys of 64, not {rank} and {rotary}"
+    if (heads := args["q"].shape[2]) > 128:
+        return f"it takes up to 128 heads of latent attention, not {heads}"
     if args["cache"].dtype == E4M3 and args["q"].dtype != torch.bfloat16:
         return "it reads an FP8 cache of latents only in bfloat16"
     return _check_triton_mla(args) or _check_flashinfer_cache(args)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import flashinfer
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autodeploy.custom_ops.attention import AttentionOptions
@@ -15,6 +16,7 @@ from autodeploy.custom_ops.backends.chunks import visible_pages
 from autodeploy.custom_ops.backends.planner import BasePlanner, Site
 from autodeploy.custom_ops.kernels.heads import head_arguments, write_cache
 from autodeploy.custom_ops.kernels.latent_heads import absorb_keys, absorb_values, write_latents
+from autodeploy.custom_ops.kernels.layout import power_of_two
 from autodeploy.custom_ops.paged_attention import AttentionSite, scale_heads
 from autodeploy.custom_ops.paged_mla_attention import LatentSite, head_sizes
 from autodeploy.custom_ops.rms_norm import Norm
@@ -68,13 +70,15 @@ class Planner(BasePlanner):
         query_starts, lengths, page_starts, pages = (
             torch.from_numpy(array.astype(np.int32)).pin_memory() for array in host[1:]
         )
-        pages = pages.to(self.device, non_blocking=True)
         if isinstance(site, LatentSite):
+            metadata = flashinfer.mla.MLAPlanMetadata.csr(query_starts, page_starts, pages, lengths)
             wrapper.plan(
-                query_starts, page_starts, pages, lengths, site.heads, site.rank, site.rotary, size,
-                True, options.scale, site.dtype, site.cache_dtype,
+                metadata=metadata, num_heads=_padded(site.heads), head_dim_ckv=site.rank,
+                head_dim_kpe=site.rotary, page_size=size, causal=True, sm_scale=options.scale,
+                q_data_type=site.dtype, kv_data_type=site.cache_dtype,
             )  # fmt: skip
             return
+        pages = pages.to(self.device, non_blocking=True)
         last_page_lengths = ((lengths - 1) % size + 1).pin_memory()
         layout = page_starts, pages, last_page_lengths, *site[:3], size
         features = {
@@ -114,6 +118,11 @@ class Planner(BasePlanner):
             paged_kv_last_page_len_buffer=lengths,
             backend="fa2",
         )
+
+
+def _padded(heads: int) -> int:
+    """The MLA kernel can miss a key of a token whose heads straddle two of its tiles."""
+    return power_of_two(heads)
 
 
 def paged_attention(
@@ -157,12 +166,13 @@ def paged_mla_attention(
 ) -> Tensor:
     plain, value_size = head_sizes(expansion, q, key)
     queries = write_latents(q, latent, key, cache, step, norm, rotation)
-    sizes = latent.shape[-1], key.shape[-1]
-    absorb_keys(q[0, ..., :plain], expansion, queries[..., : sizes[0]], pdl=False)
-    site = LatentSite(q.shape[2], *sizes, q.dtype, cache.dtype, AttentionOptions(scale))
-    wrapper = step.plan[site]
+    heads, rank = q.shape[2], latent.shape[-1]
+    absorb_keys(q[0, ..., :plain], expansion, queries[..., :rank], pdl=False)
+    if missing := _padded(heads) - heads:
+        queries = F.pad(queries, (0, 0, 0, missing))
+    site = LatentSite(heads, rank, key.shape[-1], q.dtype, cache.dtype, AttentionOptions(scale))
     scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if cache.dtype == E4M3 else {}
-    mixed = wrapper.run(*queries.split(sizes, -1), *cache[:, 0, 0].split(sizes, -1), **scales)
+    mixed = step.plan[site].run(query=queries, kv_cache=cache[:, 0, 0], **scales)[:, :heads]
     out = q.new_empty(*q.shape[1:3], value_size)
     absorb_values(mixed, expansion, out, pdl=False)
     return out[None]
