@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.fx import GraphModule
@@ -38,7 +38,7 @@ from autodeploy.transforms.manager import EXPORT, WEIGHT_FREE_STAGES, Observer
 
 logger = logging.getLogger("autodeploy")
 
-Model: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+type Model = str | os.PathLike[str] | PreTrainedModel
 
 
 # torch.export keeps its state in globals, and each memory plan must see the models before it.

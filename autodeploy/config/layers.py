@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +14,6 @@ from autodeploy.config.compatibility import translate
 from autodeploy.config.reader import parse_yaml, read_settings
 from autodeploy.errors import ConfigError
 
-Model = TypeVar("Model", bound=BaseModel)
 KeyPath = Sequence[str | int]
 
 # A YAML file, or its contents as a mapping.
@@ -58,7 +57,7 @@ class Layers:
         other._layers = [(at, translate(settings, at, is_ours)) for at, settings in self._layers]
         return other
 
-    def validate(self, model: type[Model], path: KeyPath = ()) -> Model:
+    def validate[Model: BaseModel](self, model: type[Model], path: KeyPath = ()) -> Model:
         """The merged settings under `path`, as `model`."""
         settings = _find(self.merged, path)[1]
         try:

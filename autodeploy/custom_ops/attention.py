@@ -1,14 +1,12 @@
 """Causal attention over one whole sequence: the form that export produces."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from autodeploy.custom_ops.registry import custom_op
-
-Positions = TypeVar("Positions", Tensor, np.ndarray)
 
 
 class AttentionOptions(NamedTuple):
@@ -18,7 +16,7 @@ class AttentionOptions(NamedTuple):
     softcap: float | None = None
     slopes: tuple[float, ...] | None = None  # ALiBi: what each head loses per token of distance
 
-    def first_visible(self, positions: Positions) -> Positions:
+    def first_visible[Positions: (Tensor, np.ndarray)](self, positions: Positions) -> Positions:
         """The earliest position that a token at each of `positions` attends to."""
         if self.window is not None:
             return (positions - (self.window - 1)).clip(0)

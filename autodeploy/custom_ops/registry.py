@@ -5,16 +5,14 @@ import importlib.util
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from autodeploy.formats.codes import E4M3
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 # A tensor inside a tuple of settings. While passes run, it is that tensor's node in the graph.
-Operand: TypeAlias = Any
+type Operand = Any
 
 # An op's arguments by name. While compiling, the tensors among them are fake.
 Arguments = Mapping[str, Any]
@@ -104,7 +102,7 @@ class Op:
 OPS: dict[Callable[..., Any], Op] = {}
 
 
-def custom_op(
+def custom_op[Function: Callable[..., Any]](
     *implementations: Implementation,
     fake: Callable[[Arguments], Any],
     syncs: bool = False,
@@ -119,7 +117,9 @@ def custom_op(
     return register
 
 
-def fastest(reference: Function, target: Target, arguments: Arguments) -> Function:
+def fastest[Function: Callable[..., Any]](
+    reference: Function, target: Target, arguments: Arguments
+) -> Function:
     """The best implementation of an op that runs outside the graph."""
     for candidate in OPS[reference].implementations:
         if candidate.support.objection(target, arguments) is None:

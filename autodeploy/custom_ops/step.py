@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 class StepShape(NamedTuple):
@@ -23,7 +21,7 @@ class StepShape(NamedTuple):
     padded: bool = False  # whether tokens may follow the last sequence's
 
 
-class Paging(NamedTuple, Generic[Array]):
+class Paging[Array: (Tensor, np.ndarray)](NamedTuple):
     """Where each sequence's tokens are, in the step and in the cache. All int64.
 
     Padding tokens and sequences use a scratch page. A padding sequence has one token or none.

@@ -27,6 +27,7 @@ class LengthGuards(list[Any]):
 
     def watch(self, tokens: torch.SymInt) -> None:
         self._symbol, shapes = tokens.node.expr, tokens.node.shape_env
+        assert shapes is not None
         self.extend(shapes.guards)
         shapes.guards = self
 

@@ -7,7 +7,7 @@ branch, in a table of the frequencies for each length.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from transformers import ROPE_INIT_FUNCTIONS
 from autodeploy.export.hooks import is_long_site
 from autodeploy.export.refusal import refuse_failure
 
-Rotary: TypeAlias = Callable[[Tensor], Any]  # from positions [1, tokens] to the module's result
+type Rotary = Callable[[Tensor], Any]  # from positions [1, tokens] to the module's result
 
 PROBE_POSITIONS = 64
 

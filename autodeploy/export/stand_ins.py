@@ -9,13 +9,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import nn
 
 from autodeploy.export import indexers, recurrent_sites
 
-Function: TypeAlias = Callable[..., Any]
+type Function = Callable[..., Any]
 
 STAND_INS: dict[str, Any] = recurrent_sites.STAND_INS | indexers.STAND_INS
 

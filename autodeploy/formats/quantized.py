@@ -1,7 +1,7 @@
 """A quantized matrix, and the weights that it stands for."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,7 +98,7 @@ class Quantized(NamedTuple):
 
 
 # A weight as an op takes it.
-Matrix: TypeAlias = Tensor | Quantized
+type Matrix = Tensor | Quantized
 
 
 def bits_per_weight(matrix: Matrix) -> int:

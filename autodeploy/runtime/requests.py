@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -36,8 +36,6 @@ GENERATION_CONFIG_IF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 MAX_CHARACTERS_PER_TOKEN = 128  # longer text is refused without tokenizing it
 EMPTY = "the prompt is empty"
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -225,7 +223,7 @@ class RequestBuilder:
         )
 
 
-def _for_each_prompt(
+def _for_each_prompt[Result](
     work: abc.Callable[..., Result], first: abc.Sequence[Any], *others: abc.Iterable[Any]
 ) -> list[Result]:
     """As `map`. An error says which of several prompts it is about."""

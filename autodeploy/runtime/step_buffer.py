@@ -1,17 +1,17 @@
 """A step's inputs and metadata: built with numpy, and sent to the device in one copy."""
 
 import functools
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autodeploy.custom_ops.step import Array, Paging, Step, StepShape, ramps, starts
+from autodeploy.custom_ops.step import Paging, Step, StepShape, ramps, starts
 from autodeploy.runtime.sequence import Work
 
 
-class Inputs(NamedTuple, Generic[Array]):
+class Inputs[Array: (Tensor, np.ndarray)](NamedTuple):
     token_ids: Array  # [tokens] stale for a token in flight
     token_sources: Array  # [tokens] where in the buffer each id is: above, or among the samples
     positions: Array  # [tokens]
@@ -112,7 +112,9 @@ class StepBuffer:
                 inputs.logit_rows[row : row + len(scored)] = np.arange(first, first + len(scored))
                 row += len(scored)
 
-    def _split(self, memory: Array, shape: StepShape) -> tuple[Inputs[Array], list[Paging[Array]]]:
+    def _split[Array: (Tensor, np.ndarray)](
+        self, memory: Array, shape: StepShape
+    ) -> tuple[Inputs[Array], list[Paging[Array]]]:
         layout = _layout(shape, self._tables)
         inputs = Inputs(*[memory[field] for field in layout.inputs])
         return inputs, [Paging(*[memory[field] for field in table]) for table in layout.tables]

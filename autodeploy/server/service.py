@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -18,9 +18,6 @@ from autodeploy.server.settings import Settings
 
 LARGE_BODY = 1 << 15  # larger ones have threads of their own, so small ones never queue behind them
 CLIENT_LEFT = 499  # as nginx logs it
-
-AnyBody = TypeVar("AnyBody", bound=Body)
-Result = TypeVar("Result")
 
 
 class Service:
@@ -51,7 +48,7 @@ class Service:
             raise HTTPException(CLIENT_LEFT, "the client left") from None
         return bytes(body)
 
-    async def in_thread(
+    async def in_thread[AnyBody: Body, Result](
         self, work: Callable[["Service", AnyBody], Result], kind: type[AnyBody], raw: bytes
     ) -> Result:
         """Parsing, templates, tokenizing and schemas would hold up every stream on the loop."""
@@ -61,7 +58,7 @@ class Service:
                 threads, lambda: work(self, self.parse(kind, raw))
             )
 
-    def parse(self, kind: type[AnyBody], raw: bytes) -> AnyBody:
+    def parse[AnyBody: Body](self, kind: type[AnyBody], raw: bytes) -> AnyBody:
         body = kind.parse(raw)
         if body.model:
             self.check_name(body.model)

@@ -10,7 +10,8 @@ triton = pytest.importorskip("triton")
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 INT4 = "model_kwargs.quantization_config={quant_method: awq, bits: 4, group_size: 16}"
-TUNED_WITH = "3.6"  # other versions of Triton allocate registers differently
+# Bytes. The tiles were tuned with Triton 3.6, and other versions allocate registers differently.
+SPILLED = 0 if triton.__version__.startswith("3.6") else 128
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program
 
 
@@ -49,6 +50,6 @@ def test_kernels_compile_and_fit(model, capability, settings):
     for kernel in kernels:
         assert kernel["waits_if_chained"], kernel
         # Prefill's widest tile spills, yet is the fastest that fits every GPU's shared memory.
-        if capability == 90 and triton.__version__.startswith(TUNED_WITH):
-            assert kernel["name"] == "prefill_kernel" or not kernel["spilled"], kernel
+        if capability == 90:
+            assert kernel["name"] == "prefill_kernel" or kernel["spilled"] <= SPILLED, kernel
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel

@@ -12,6 +12,8 @@ import triton
 
 from autodeploy.progress import progress
 
+OPTIONS = {"enable_fp_fusion": True}  # Triton warns unless told, since its default will change
+
 _REHEARSED: ContextVar[set[Any]] = ContextVar("rehearsed")
 
 
@@ -23,8 +25,8 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         if (rehearsed := _REHEARSED.get(None)) is None:
-            return self._jitted[grid]
-        compile_only = functools.partial(self._jitted.warmup, grid=grid)
+            return functools.partial(self._jitted.run, grid=grid, warmup=False, **OPTIONS)
+        compile_only = functools.partial(self._jitted.warmup, grid=grid, **OPTIONS)
         return lambda *args, **kwargs: rehearsed.add(compile_only(*args, **kwargs))
 
 
