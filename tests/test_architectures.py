@@ -92,6 +92,7 @@ def test_other_structures(model_type, changes, ropes):
 
 
 @pytest.mark.parametrize("backend", ["torch-simple", "torch-compile", "torch-opt"])
+@pytest.mark.slow
 def test_compile_backends(backend):
     exporter = exported("gemma2")  # its final softcap is left to aten
     with exporter.deploy(compile_backend=backend) as llm:
@@ -100,6 +101,7 @@ def test_compile_backends(backend):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "glm4_moe_lite", "gpt_oss"])
+@pytest.mark.slow
 def test_the_gpu_graph_runs_in_the_interpreter(interpreter, monkeypatch, model_type):
     monkeypatch.setattr(Support, "objection", lambda *arguments: None)  # so Triton comes first
     exporter = exported(model_type)

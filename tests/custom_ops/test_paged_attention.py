@@ -119,6 +119,7 @@ def test_flashinfer_with_an_fp8_cache(name):
 
 
 @pytest.mark.parametrize("name", ["long_window", "head_24"])
+@pytest.mark.slow
 def test_triton_in_float32_on_padded_steps(kernel_device, name):
     check("triton", name, kernel_device, torch.float32, padded=True)
 
