@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from autodeploy.runtime.step_buffer import _layout
 from tests.models import random_prompts
 from tests.server.harness import Served, deploy, events, read, wait_for
 
@@ -85,6 +86,7 @@ def test_soak(caplog):
                 list(clients.map(request, range(end - REQUESTS, end)))
                 wait_for(lambda end=end: statuses().total() == len(cases) + end)
                 served.wait_until_idle()
+                _layout.cache_clear()  # it is bounded, but how soon it fills depends on timing
                 gc.collect()
                 sizes.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
 
@@ -94,3 +96,4 @@ def test_soak(caplog):
     (first_blocks, first_bytes), *_, (last_blocks, last_bytes) = sizes
     assert last_blocks - first_blocks < (ROUNDS - 1) * REQUESTS  # not even one object a request
     assert last_bytes - first_bytes < 16 << 20
+    assert _layout.cache_info().maxsize is not None
