@@ -34,6 +34,7 @@ OPTIONAL = [name for name in Layers().merged["transforms"] if not available_pass
 
 
 @pytest.mark.parametrize("model_type", [*FAMILIES, *LATENT_FAMILIES, "qwen2_moe", "gpt_oss"])
+@pytest.mark.slow
 def test_alone_and_in_a_mixed_batch_with_each_optional_pass_off(model_type, subtests):
     exporter = exported(model_type)
     variants = [{}, {"select_kernels": {"references": True}}]

@@ -128,6 +128,7 @@ def test_the_graph_does_not_grow_with_the_number_of_experts():
     assert len(few.graph.nodes) == len(many.graph.nodes)
 
 
+@pytest.mark.slow
 def test_glm_caches_576_values_a_token_and_layer_and_both_stream_passes_match():
     pytest.importorskip("triton")
     graph, report = build_graph(GLM, capability=(9, 0), transforms=STREAMS)

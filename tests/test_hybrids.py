@@ -108,6 +108,7 @@ def test_states_that_do_not_all_fit_lower_the_batch_size(monkeypatch, model_type
         exporter.deploy(**settings)
 
 
+@pytest.mark.slow
 def test_an_installed_kernel_package_is_not_called(monkeypatch):
     model = build("qwen3_next")
     file = sys.modules[type(model).__module__]

@@ -29,6 +29,7 @@ def load(name, dtype):
 @pytest.mark.parametrize(
     "name", [SMOLLM, "openai-community/gpt2", pytest.param(GRANITE, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_greedy_text_and_logprobs_alone_and_in_a_mixed_batch(name):
     model = load(name, torch.float32)
     params = SamplingParams(max_tokens=16, temperature=0, logprobs=5, prompt_logprobs=1)

@@ -168,6 +168,7 @@ def test_experts(draw, half, kernel_device, format, tokens, count):
 
 
 @pytest.mark.parametrize("format", ROUNDED_INPUTS)
+@pytest.mark.slow
 def test_busy_experts_meet_fp8_weights_as_fp8(draw, half, kernel_device, format):
     x, experts = draw(1, 140, 160), make_experts(draw, ROUNDED_INPUTS[format], 2, 160, 144)
     weights, ids = torch.rand(140, 2, device=kernel_device).topk(2)

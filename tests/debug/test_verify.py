@@ -30,6 +30,7 @@ def failures(result):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gpt2", *PARTICULARS])
+@pytest.mark.slow
 def test_every_tiny_model_passes(saved, model_type):
     result = verify(saved(model_type), device="cpu", tolerance=1e-4)
     assert result.passed and result.culprit is None, result
@@ -252,6 +253,7 @@ def test_the_command_exits_1_and_prints_json(saved, run):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_smollm2(dtype):
     try:
         locate(name := "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -144,6 +144,7 @@ def test_a_model_object_that_cannot_be_sent_is_refused(monkeypatch):
         auto_deploy(exported().model, **ON_CPUS)
 
 
+@pytest.mark.slow
 def test_the_server_answers_and_exits_when_an_idle_rank_dies(folder, start):
     harness = pytest.importorskip("tests.server.harness")  # it needs the `openai` package
     settings = "--set=world_size=2", "--set=device=cpu"

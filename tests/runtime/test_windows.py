@@ -87,6 +87,7 @@ def test_requests_longer_than_the_pool_match_transformers(name, device):
         assert_matches(exporter(name).model, result)
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_on_padded_steps(interpreter, monkeypatch):
     def only_attention(support, target, args):
         return None if "options" in args else objection(support, target, args)
