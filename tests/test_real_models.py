@@ -26,9 +26,7 @@ def load(name, dtype):
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
 
 
-@pytest.mark.parametrize(
-    "name", [SMOLLM, "openai-community/gpt2", pytest.param(GRANITE, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", [SMOLLM, "openai-community/gpt2", GRANITE])
 @pytest.mark.slow
 def test_greedy_text_and_logprobs_alone_and_in_a_mixed_batch(name):
     model = load(name, torch.float32)
