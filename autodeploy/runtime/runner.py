@@ -17,7 +17,7 @@ from autodeploy.custom_ops.step import Paging, Step, StepShape
 from autodeploy.progress import progress
 from autodeploy.runtime.memory import MemoryPlan
 from autodeploy.runtime.sequence import Sampling, Sequence, Work
-from autodeploy.runtime.shapes import fits, graph_shapes, largest_shape
+from autodeploy.runtime.shapes import fits, graph_shapes, largest_shape, launch_bound
 from autodeploy.runtime.states import LongRequests, States
 from autodeploy.runtime.step_buffer import Inputs, StepBuffer, shape_of
 
@@ -92,6 +92,7 @@ class Runner:
         )
         self._longest_prompt = min(config.max_num_tokens, longest)
         self.graphs: dict[StepShape, Captured] = {}
+        self._launch_bound = launch_bound(module)
         # torch hands out streams in turn from a small pool for each priority. Taking few, and
         # these two from different pools, keeps one model's work out of another's capture.
         on_gpu = device.type == "cuda"
@@ -112,7 +113,7 @@ class Runner:
         exact, longest = shape_of(batch), batch[-1]
         if exact.prompt_rows or long_prompts.is_long_prompt(longest.start, longest.end):
             return exact
-        return next((shape for shape in self.graphs if fits(exact, shape)), exact)
+        return next((s for s in self.graphs if fits(exact, s, self._launch_bound)), exact)
 
     def run_eagerly(self, batch: list[Work], shape: StepShape) -> Tensor:
         inputs, paging = self.buffer.views(shape)

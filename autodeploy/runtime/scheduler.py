@@ -52,7 +52,10 @@ class Scheduler:
         sequence.computed = sequence.published = sequence.passed = 0
 
     def schedule(self) -> list[Work]:
-        """The next step's work, sorted by token count, which attention backends rely on."""
+        """The next step's work, sorted by token count, which attention backends rely on.
+
+        Among equals the longest sequence is first, so that its attention does not end last.
+        """
         self._tokens_left, self._rows_left = self._config.max_num_tokens, MAX_SCORED_ROWS
         self._filling.clear()
         for sequence in list(reversed(self.running)) if self._short else ():
@@ -85,7 +88,7 @@ class Scheduler:
             if not self._admit(sequence, found):
                 break
             batch.append(self._take(sequence))
-        batch.sort(key=lambda work: work.end - work.start)
+        batch.sort(key=lambda work: (work.end - work.start, -work.end))
         return batch
 
     def publish(self, batch: list[Work]) -> None:

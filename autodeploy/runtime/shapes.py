@@ -1,6 +1,7 @@
 """The shapes of the steps that a deployed model prepares for."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -14,8 +15,7 @@ from autodeploy.runtime.scheduler import MAX_SCORED_ROWS
 GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel some idle programs
 SHORT_PROMPT = 64  # a large graph takes as many prefills of this length as fill it
 FREE_PADDING = 512  # tokens
-# Weights' bytes times tokens that an H100 multiplies while an op is launched.
-WORK_PER_LAUNCH = 1e11
+WORK_PER_LAUNCH = 4e10  # weights times tokens that an H100 multiplies while an op is launched
 
 
 def largest_shape(config: Config) -> StepShape:
@@ -31,8 +31,9 @@ def graph_shapes(module: GraphModule, config: Config) -> list[StepShape]:
         for size in sorted({min(size, largest.sequences) for size in graphs.batch_sizes})
     ]
     counts = {min(tokens, largest.tokens) for tokens in graphs.token_counts}
-    if counts and _launches_slower_than_it_runs(module, largest.tokens):
-        counts.add(largest.tokens)
+    if counts:
+        wanted = range(max(counts) + 1, launch_bound(module) + 1)
+        counts.update(shape.tokens for shape in prompt_shapes(config) if shape.tokens in wanted)
     for tokens in sorted(counts):
         sequences = min(tokens, largest.sequences)
         prefills = min(sequences, max(GRAPH_PREFILLS, tokens // SHORT_PROMPT))
@@ -40,17 +41,20 @@ def graph_shapes(module: GraphModule, config: Config) -> list[StepShape]:
     return shapes
 
 
-def _launches_slower_than_it_runs(module: GraphModule, tokens: int) -> bool:
-    weights = sum(node.meta["recipe"].nbytes for node in module.graph.find_nodes(op="get_attr"))
+def launch_bound(module: GraphModule) -> int:
+    """The most tokens for which a step takes longer to launch op by op than to run."""
+    recipes = (node.meta["recipe"] for node in module.graph.find_nodes(op="get_attr"))
+    # An int32 holds eight 4-bit codes.
+    weights = sum(math.prod(r.shape) * (8 if r.dtype == torch.int32 else 1) for r in recipes)
     calls = sum(not is_view(node) for node in module.graph.nodes)
-    return weights * tokens < calls * WORK_PER_LAUNCH
+    return int(calls * WORK_PER_LAUNCH / weights)
 
 
-def fits(exact: StepShape, graph: StepShape) -> bool:
+def fits(exact: StepShape, graph: StepShape, launch_bound: int) -> bool:
     """Whether a step can run in this graph, and loses less to padding than it gains."""
     padding = graph.tokens - exact.tokens
-    worthwhile = not graph.padded or padding <= max(FREE_PADDING, graph.tokens // 8)
-    return padding >= 0 and worthwhile and graph.prefills >= exact.prefills
+    cheap = graph.tokens <= launch_bound or padding <= max(FREE_PADDING, graph.tokens // 8)
+    return padding >= 0 and (cheap or not graph.padded) and graph.prefills >= exact.prefills
 
 
 def prompt_shapes(config: Config) -> list[StepShape]:

@@ -53,8 +53,8 @@ def test_in_the_interpreter(interpreter, monkeypatch):
     monkeypatch.setattr(decode_attention, "SPLIT_WARPS", 1)
     monkeypatch.setattr(latent_attention, "SPLIT_PROGRAMS", 1)
     types = torch.float16, torch.float16, OPTIONS
-    check(AttentionSite(2, 1, 16, *types), [3, 530, 257], CPU)
-    check(LatentSite(3, 32, 16, *types), [3, 530, 257], CPU)
+    check(AttentionSite(2, 1, 16, *types), [3, 800, 385, 386], CPU)
+    check(LatentSite(3, 32, 16, *types), [3, 800, 384, 385], CPU)
 
 
 @pytest.mark.gpu
@@ -71,6 +71,5 @@ def test_in_the_interpreter(interpreter, monkeypatch):
 def test_at_full_size(kind, sizes):
     site = kind(*sizes, torch.bfloat16, torch.bfloat16, OPTIONS)
     for count in (16, 40, 140):
-        check(
-            site, [5000, 1, 256, 257, 258, *np.random.default_rng(0).integers(2, 700, count)], GPU
-        )
+        edges = [5000, 1, 256, 257, 258, 384, 385, 386]
+        check(site, [*edges, *np.random.default_rng(0).integers(2, 700, count)], GPU)

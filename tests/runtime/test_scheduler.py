@@ -3,7 +3,8 @@
 import functools
 
 import pytest
-from hypothesis import example, given, settings
+import torch
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from autodeploy import SamplingParams
@@ -85,6 +86,15 @@ def stepped_by_hand(enable_block_reuse, overlaps, **others):
     return llm
 
 
+def part_at_a_tie(prompt, found, wanted):
+    """Whether they first differ where the model's two logits are equal but for float32 rounding."""
+    for at, pair in enumerate(zip(found, wanted, strict=False)):
+        if pair[0] != pair[1]:
+            logits = exported("gemma2").model(torch.tensor([[*prompt, *wanted[:at]]])).logits
+            return torch.isclose(*logits[0, -1, list(pair)], rtol=1e-6, atol=0)
+    return False
+
+
 def assert_pages_add_up(scheduler):
     held = {page for sequence in scheduler.running for page in sequence.pages}
     held.discard(scheduler.pool.scratch)
@@ -127,6 +137,7 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(monkeypatch):
         for plan, request in zip(plans, requests, strict=True):
             found, wanted = request.result(), solo(plan["prompt"], plan["kind"], plan["max_tokens"])
             output, tokens = found.outputs[0], wanted.outputs[0].token_ids
+            assume(not part_at_a_tie(plan["prompt"], output.token_ids, tokens))
             if output.finish_reason is None:
                 assert plan["leaves"] is not None
                 assert output.token_ids == tokens[: len(output.token_ids)]

@@ -1,11 +1,17 @@
 """Which steps get a CUDA graph."""
 
+from pathlib import Path
+
 import pytest
 
+from autodeploy import build_graph
 from autodeploy.custom_ops.step import StepShape
 from autodeploy.runtime import shapes
 from autodeploy.runtime.sequence import Work
 from tests.models import exported
+
+LLAMA_1B = Path(__file__).parents[2] / "benchmarks/models/llama-1b"
+TWO_LAYERS = {"model_kwargs": {"num_hidden_layers": 2, "vocab_size": 512}}
 
 
 def prefill_graphs(**graphs):
@@ -15,11 +21,19 @@ def prefill_graphs(**graphs):
     return [(shape.tokens, shape.prefills) for shape in found if shape.padded]
 
 
-def test_only_a_model_that_waits_for_its_launches_gets_a_graph_of_the_largest_step(monkeypatch):
-    assert prefill_graphs(token_counts=[128]) == [(128, 8), (4096, 64)]
+def test_graphs_double_in_size_while_steps_would_wait_for_their_launches(monkeypatch):
+    assert prefill_graphs(token_counts=[600]) == [(600, 9), (1024, 16), (2048, 32), (4096, 64)]
     assert prefill_graphs(token_counts=[]) == []
-    monkeypatch.setattr(shapes, "WORK_PER_LAUNCH", 1)
-    assert prefill_graphs(token_counts=[128]) == [(128, 8)]
+    monkeypatch.setattr(shapes, "launch_bound", lambda module: 2047)
+    assert prefill_graphs(token_counts=[600]) == [(600, 9), (1024, 16)]
+
+
+def test_four_bit_weights_take_as_much_arithmetic_as_any():
+    plain, four_bits = (
+        shapes.launch_bound(build_graph(LLAMA_1B, capability=(9, 0), **TWO_LAYERS, **more)[0])
+        for more in ({}, {"quantization": "nvfp4"})
+    )
+    assert 0.9 * plain < four_bits <= plain
 
 
 @pytest.mark.parametrize(
@@ -28,7 +42,12 @@ def test_only_a_model_that_waits_for_its_launches_gets_a_graph_of_the_largest_st
 )
 def test_a_large_graph_takes_only_steps_that_nearly_fill_it(tokens, prefills, fits):
     graph = StepShape(8192, 256, 256, 128, padded=True)
-    assert shapes.fits(StepShape(tokens, 200, 200, prefills), graph) is fits
+    assert shapes.fits(StepShape(tokens, 200, 200, prefills), graph, launch_bound=8191) is fits
+
+
+def test_a_graph_that_runs_faster_than_any_launch_takes_small_steps_too():
+    graph = StepShape(8192, 256, 256, 128, padded=True)
+    assert shapes.fits(StepShape(300, 200, 200, 1), graph, launch_bound=8192)
 
 
 @pytest.mark.parametrize(

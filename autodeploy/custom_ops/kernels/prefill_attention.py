@@ -90,12 +90,12 @@ def prefill_kernel(
 
 
 def prefill_tile(tokens: int, block_d: int, element_size: int) -> tuple[int, int, int, int]:
-    """Queries and keys per tile, warps and pipeline stages."""
+    """Queries and keys per tile, warps and pipeline stages, for prefills of about `tokens`."""
     if element_size > 2:
         return 16, 16, 4, 1
     if block_d > 128:
         return 64, 32, 8, 2
-    if tokens <= 1024:
+    if tokens <= 4096:
         return 64, 64, 4, 2
     return 128 if block_d == 128 else 64, 64, 4, 3
 
@@ -112,7 +112,8 @@ def prefill_attention(
     """Attend in place. `q` is contiguous, and the cache already holds this step's tokens."""
     tokens, heads = step.shape.tokens, q.shape[2]
     widest = max(q.element_size(), layout["cache"].element_size())
-    queries, keys, warps, stages = prefill_tile(tokens, layout["BLOCK_D"], widest)
+    each = tokens // step.shape.prefills
+    queries, keys, warps, stages = prefill_tile(each, layout["BLOCK_D"], widest)
     prefill_kernel[(heads, blocks(tokens, queries) + step.shape.prefills - 1)](
         q, *step.device[1:], sinks, step.shape.sequences,
         BLOCK_QUERIES=queries, BLOCK_KEYS=keys, SEQUENCES=power_of_two(max_batch_size),

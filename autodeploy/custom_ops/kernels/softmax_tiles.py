@@ -16,6 +16,7 @@ from autodeploy.custom_ops.kernels.heads import key_offsets
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet makes no NaN
 LONG_SPAN = tl.constexpr(256)
+WAVE_SPAN = tl.constexpr(384)
 
 
 def option_arguments(options: AttentionOptions) -> dict[str, Any]:
@@ -39,9 +40,12 @@ def split_span(keys, fewest, most, BLOCK_KEYS: tl.constexpr):
     """The keys for each split, in whole tiles, and how many splits then have any.
 
     `fewest` splits fill the GPU. A long sequence gets more, or the step would wait for it alone.
+    If one fills it, programs run in waves, and the step ends soonest if the last are the shortest:
+    so spans are long and leave a short rest, and the scheduler puts long sequences first.
     """
     splits = tl.maximum(fewest, tl.minimum(most, tl.cdiv(keys, LONG_SPAN)))
-    span = tl.maximum(tl.cdiv(keys, splits * BLOCK_KEYS), 1) * BLOCK_KEYS
+    shortest = tl.where(fewest == 1, WAVE_SPAN // BLOCK_KEYS, 1)
+    span = tl.maximum(tl.cdiv(keys, splits * BLOCK_KEYS), shortest) * BLOCK_KEYS
     return span, tl.maximum(tl.cdiv(keys, span), 1)
 
 
