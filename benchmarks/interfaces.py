@@ -40,6 +40,11 @@ SAMPLING: dict[str, dict[str, Any]] = {
 Interface = Callable[[LLM, list[Any], SamplingParams], object]
 
 
+def calls(llm: LLM, prompts: list[Any], params: SamplingParams) -> object:
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        return list(threads.map(lambda prompt: llm.generate(prompt, params), prompts))
+
+
 def streams(llm: LLM, prompts: list[Any], params: SamplingParams) -> object:
     with ThreadPoolExecutor(len(prompts)) as threads:
         return list(threads.map(lambda prompt: list(llm.stream(prompt, params)), prompts))
@@ -77,6 +82,7 @@ def compare(llm: LLM, batches: tuple[int, ...] = (1, 2, 4, 8, 32, 64, 256)) -> N
         if batch in (1, 64):
             figures |= {name: timed(LLM.generate, batch, name) for name in list(SAMPLING)[1:]}
             figures["text"] = timed(LLM.generate, batch, text=True)
+            figures["threads' ids"] = timed(calls, batch)
             figures["threads' streams"] = timed(streams, batch)
             figures["asyncio streams"] = timed(async_streams, batch)
         print(f"batch {batch}:", "; ".join(f"{k} {ms:.3f}" for k, ms in figures.items()))

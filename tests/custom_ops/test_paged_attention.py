@@ -96,6 +96,13 @@ def test_triton(kernel_device, half, name):
     check("triton", name, kernel_device, half)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["plain", "long_window", "head_128"])
+def test_triton_with_the_tiles_of_long_prefills(name, monkeypatch):
+    monkeypatch.setattr("autodeploy.custom_ops.kernels.prefill_attention.SHORT_PREFILL", 0)
+    check("triton", name, GPU, torch.bfloat16)
+
+
 @pytest.mark.parametrize("cache_dtype", [E4M3, torch.float16])
 @pytest.mark.parametrize("backend", ["reference", "torch"])
 def test_plain_torch_with_a_narrower_cache(backend, cache_dtype):

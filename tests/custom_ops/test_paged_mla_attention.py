@@ -8,8 +8,9 @@ from autodeploy import custom_ops as ops
 from autodeploy.custom_ops.paged_mla_attention import LatentSite
 from autodeploy.custom_ops.weights import dense
 from autodeploy.formats.codes import E4M3, to_e4m3
-from tests.custom_ops.steps import PAGE, check_steps, needs_flashinfer
+from tests.custom_ops.steps import PAGE, TOLERANCE, check_steps, needs_flashinfer
 from tests.custom_ops.weights import quantized
+from tests.models import relative_error
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -65,6 +66,25 @@ def test_plain_torch(backend, prologue):
 
 def test_triton(kernel_device, half):
     check("triton", "small", kernel_device, half)
+
+
+def test_products_by_head_for_several_blocks_of_tokens(kernel_device, half, monkeypatch):
+    from autodeploy.custom_ops.kernels import latent_heads
+
+    if kernel_device == CPU:
+        monkeypatch.setattr(latent_heads, "has_large_shared_memory", lambda: True)
+    for name in ["small"] if kernel_device == CPU else SIZES:
+        heads, rank, plain, _, value = SIZES[name]
+        expansion = torch.randn(heads, plain + value, rank, device=kernel_device).to(half)
+        for product, weight in (
+            (latent_heads.absorb_keys, expansion[:, :plain]),
+            (latent_heads.absorb_values, expansion[:, plain:].mT),
+        ):
+            x = torch.randn(100, heads, weight.shape[1], device=kernel_device).to(half)
+            out = x.new_zeros(128, heads, weight.shape[2])
+            product(x, expansion.flatten(0, 1), out[:100], False)
+            expected = torch.einsum("thk,hkn->thn", x.float(), weight.float())
+            assert relative_error(out[:100], expected) < TOLERANCE[half] and not out[100:].any()
 
 
 @pytest.mark.parametrize("backend", ["reference", "torch"])

@@ -8,6 +8,8 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from autodeploy import SamplingParams
+from autodeploy.custom_ops.block_table import tables_of
+from autodeploy.runtime.scheduler import Scheduler
 from tests.models import exported, greedy, random_prompts
 
 STEMS = random_prompts(24, 24)  # prompts start with part of one, so prefixes are shared
@@ -169,3 +171,16 @@ def test_a_prompt_is_split_only_if_chunked_prefill_is_on(chunked, steps):
         llm.engine.runner.run = run_and_record
         llm.generate(random_prompts(10, 10), greedy(1))
     assert seen == steps
+
+
+def test_decodes_come_first_and_the_longest_leads_them():
+    llm = stepped_by_hand(False, False, max_num_tokens=32, max_batch_size=8)
+    requests = llm._requests.build(random_prompts(3, 9, 5, 2), greedy(4))
+    sequences = [request.completions[0].sequence for request in requests]
+    scheduler = Scheduler(llm.config, 64, None, tables_of(llm.graph.meta))
+    for sequence in sequences[:3]:
+        scheduler.add(sequence)
+    for work in scheduler.schedule():
+        work.sequence.tokens.append(7)
+    scheduler.add(sequences[3])
+    assert [(w.start, w.end) for w in scheduler.schedule()] == [(9, 10), (5, 6), (3, 4), (0, 2)]

@@ -26,6 +26,10 @@ class Tile(NamedTuple):
     early: bool = False  # whether the next kernel may start before this one's loop has ended
 
 
+def has_large_shared_memory() -> bool:
+    return getattr(current_target(), "arch", None) in LARGE_SHARED_MEMORY
+
+
 def prefers_gemm(tokens: int, weight: Matrix) -> bool:
     """With more tokens cuBLAS is faster, even if a quantized weight must be expanded for it."""
     if isinstance(weight, Quantized):
@@ -43,7 +47,7 @@ def gemm_tile(tokens: int, n: int, k: int, gated: bool, bits: int, fp8_inputs: b
     # After a longer kernel, the next one's programs would crowd onto the few free multiprocessors.
     small = n * k * (1 + gated) * bits // 8 <= SMALL_BYTES
     tile = tile._replace(early=small and (gated or n > k))
-    if getattr(current_target(), "arch", None) in LARGE_SHARED_MEMORY:
+    if has_large_shared_memory():
         return tile
     depth = min(tile.depth, 128) if bits == 4 else tile.depth  # there, decoded tiles take room too
     stage = depth * (2 * tile.tokens + tile.rows * (1 + gated) * bits // 8)

@@ -7,6 +7,7 @@ from torch import Tensor
 from autodeploy.custom_ops.kernels.cache_values import to_cache
 from autodeploy.custom_ops.kernels.chain import chained, release_next, wait_for_previous
 from autodeploy.custom_ops.kernels.fp8 import as_bytes
+from autodeploy.custom_ops.kernels.gemm_tiles import SKINNY_TOKENS, has_large_shared_memory
 from autodeploy.custom_ops.kernels.heads import load_heads, rotation_arguments
 from autodeploy.custom_ops.kernels.launch import kernel
 from autodeploy.custom_ops.kernels.layout import blocks, power_of_two, unit_stride
@@ -17,10 +18,9 @@ from autodeploy.custom_ops.paged_mla_attention import split_expansion
 from autodeploy.custom_ops.rms_norm import Norm
 from autodeploy.custom_ops.rope import Rotation
 from autodeploy.custom_ops.step import Step
-from autodeploy.formats import Matrix
+from autodeploy.formats import Matrix, bits_per_weight
 
-BLOCK_TOKENS = 16  # of the products by head; cuBLAS takes larger steps
-DEPTH = 32  # their least: Triton 3.6 compiles a shallower `tl.dot` of decoded 4-bit codes wrongly
+DEPTH = 32  # the least: Triton 3.6 compiles a shallower `tl.dot` of decoded 4-bit codes wrongly
 
 
 @kernel()
@@ -69,8 +69,8 @@ def head_products_kernel(
     """A head's first rows are [K, N] for its keys, and its last are [N, K] for its values."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     head, first = tl.program_id(1), tl.program_id(0) * BLOCK_N
-    tokens, depth = tl.arange(0, BLOCK_TOKENS)[:, None], tl.arange(0, BLOCK_K)
-    columns = first + tl.arange(0, BLOCK_N)[None, :]
+    tokens = tl.program_id(2) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    columns, depth = first + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, BLOCK_K)
     release_next(PDL)
     if FOR_KEYS:
         rows = depth[:, None]
@@ -96,19 +96,28 @@ def absorb_values(mixed: Tensor, expansion: Matrix, out: Tensor, pdl: bool) -> N
     _head_products(mixed, expansion, out, False, pdl)
 
 
+def head_tile(x: Tensor, expansion: Matrix) -> tuple[int, int, int] | None:
+    """Tokens and columns of a tile, and warps. None leaves the product to cuBLAS."""
+    tokens, _, k = x.shape
+    if tokens <= SKINNY_TOKENS:
+        return SKINNY_TOKENS, 32 if x.element_size() == 2 else 16, 4
+    fits = k <= 512 and bits_per_weight(expansion) == 16 and has_large_shared_memory()  # 192 KB
+    return (64, 128, 8) if fits and tokens <= 128 else None
+
+
 def _head_products(x: Tensor, expansion: Matrix, out: Tensor, for_keys: bool, pdl: bool) -> None:
     x, (tokens, heads, k), n = unit_stride(x), x.shape, out.shape[-1]
     head_rows = expansion.shape[0] // heads
-    if tokens > BLOCK_TOKENS:
+    if (tile := head_tile(x, expansion)) is None:
         keys, values = split_expansion(
             dense(expansion, pdl), heads, k if for_keys else head_rows - n
         )
         torch.bmm(x.transpose(0, 1), keys if for_keys else values.mT, out=out.transpose(0, 1))
         return
-    block_n, block_k = 32 if x.element_size() == 2 else 16, max(DEPTH, power_of_two(k))
-    head_products_kernel[(blocks(n, block_n), heads)](
-        x, kernel_weights(expansion), out, tokens, *x.stride()[:2], *out.stride()[:2],
-        head_rows, for_keys, n, k, BLOCK_TOKENS, block_n, block_k, **chained(pdl),
+    (block_tokens, block_n, warps), block_k = tile, max(DEPTH, power_of_two(k))
+    head_products_kernel[(blocks(n, block_n), heads, blocks(tokens, block_tokens))](
+        x, kernel_weights(expansion), out, tokens, *x.stride()[:2], *out.stride()[:2], head_rows,
+        for_keys, n, k, block_tokens, block_n, block_k, num_warps=warps, **chained(pdl),
     )  # fmt: skip
 
 

@@ -21,6 +21,8 @@ from autodeploy.custom_ops.kernels.softmax_tiles import (
 )
 from autodeploy.custom_ops.step import Step
 
+SHORT_PREFILL = 4096  # tokens, up to which small tiles are faster
+
 
 @kernel("sequence_count")
 def prefill_kernel(
@@ -95,7 +97,7 @@ def prefill_tile(tokens: int, block_d: int, element_size: int) -> tuple[int, int
         return 16, 16, 4, 1
     if block_d > 128:
         return 64, 32, 8, 2
-    if tokens <= 4096:
+    if tokens <= SHORT_PREFILL:
         return 64, 64, 4, 2
     return 128 if block_d == 128 else 64, 64, 4, 3
 
