@@ -178,11 +178,12 @@ class _Workload:
 
 
 def _graphs_for(tokens: int, config: Config) -> dict[str, Any]:
-    """Capture only the CUDA graphs that the step could take."""
+    """Capture few CUDA graphs beside the one that the step takes."""
     graphs = config.cuda_graph_config
     sizes = sorted(n for n in graphs.batch_sizes if n >= tokens)
-    # With no count at all, a small model would lose the graph of its largest step too.
-    counts = sorted(n for n in graphs.token_counts if n >= tokens) or list(graphs.token_counts)
+    # With no count at all, a small model would lose the graphs of larger steps too.
+    counts = sorted(graphs.token_counts)
+    counts = [n for n in counts if n >= tokens] or counts[-1:]
     return {"cuda_graph_config": {"batch_sizes": sizes[:1], "token_counts": counts[:1]}}
 
 

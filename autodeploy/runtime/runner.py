@@ -92,7 +92,7 @@ class Runner:
         )
         self._longest_prompt = min(config.max_num_tokens, longest)
         self.graphs: dict[StepShape, Captured] = {}
-        self._launch_bound = launch_bound(module)
+        self._launch_bound = launch_bound(module, config)
         # torch hands out streams in turn from a small pool for each priority. Taking few, and
         # these two from different pools, keeps one model's work out of another's capture.
         on_gpu = device.type == "cuda"

@@ -16,6 +16,7 @@ GRAPH_PREFILLS = 8  # each possible prefill costs a graph's attention kernel som
 SHORT_PROMPT = 64  # a large graph takes as many prefills of this length as fill it
 FREE_PADDING = 512  # tokens
 WORK_PER_LAUNCH = 4e10  # weights times tokens that an H100 multiplies while an op is launched
+FAST_GENERATIONS = (9, 10)  # of GPUs, by compute capability, for which that holds
 
 
 def largest_shape(config: Config) -> StepShape:
@@ -32,8 +33,8 @@ def graph_shapes(module: GraphModule, config: Config) -> list[StepShape]:
     ]
     counts = {min(tokens, largest.tokens) for tokens in graphs.token_counts}
     if counts:
-        wanted = range(max(counts) + 1, launch_bound(module) + 1)
-        counts.update(shape.tokens for shape in prompt_shapes(config) if shape.tokens in wanted)
+        wanted = range(max(counts) + 1, launch_bound(module, config) + 1)
+        counts.update(tokens for tokens in _halvings(largest.tokens) if tokens in wanted)
     for tokens in sorted(counts):
         sequences = min(tokens, largest.sequences)
         prefills = min(sequences, max(GRAPH_PREFILLS, tokens // SHORT_PROMPT))
@@ -41,8 +42,11 @@ def graph_shapes(module: GraphModule, config: Config) -> list[StepShape]:
     return shapes
 
 
-def launch_bound(module: GraphModule) -> int:
-    """The most tokens for which a step takes longer to launch op by op than to run."""
+def launch_bound(module: GraphModule, config: Config) -> int:
+    """The most tokens for which a step is known to take longer to launch op by op than to run."""
+    generation, _ = module.meta["capability"] or (0, 0)
+    if generation not in FAST_GENERATIONS or config.dtype == "float32" or config.world_size > 1:
+        return 0
     recipes = (node.meta["recipe"] for node in module.graph.find_nodes(op="get_attr"))
     # An int32 holds eight 4-bit codes.
     weights = sum(math.prod(r.shape) * (8 if r.dtype == torch.int32 else 1) for r in recipes)
@@ -50,17 +54,23 @@ def launch_bound(module: GraphModule) -> int:
     return int(calls * WORK_PER_LAUNCH / weights)
 
 
-def fits(exact: StepShape, graph: StepShape, launch_bound: int) -> bool:
-    """Whether a step can run in this graph, and loses less to padding than it gains."""
+def fits(exact: StepShape, graph: StepShape, free_up_to: int) -> bool:
+    """Whether a step can run in this graph, and loses less to padding than it gains.
+
+    Any padding is worth it in a graph of at most `free_up_to` tokens.
+    """
     padding = graph.tokens - exact.tokens
-    cheap = graph.tokens <= launch_bound or padding <= max(FREE_PADDING, graph.tokens // 8)
+    cheap = graph.tokens <= free_up_to or padding <= max(FREE_PADDING, graph.tokens // 8)
     return padding >= 0 and (cheap or not graph.padded) and graph.prefills >= exact.prefills
 
 
 def prompt_shapes(config: Config) -> list[StepShape]:
     """One prompt, of each size for which kernels may choose other tiles."""
-    most = config.max_num_tokens
-    return [StepShape(max(2, most >> halvings), 1, 0, 1) for halvings in range(most.bit_length())]
+    return [StepShape(max(2, tokens), 1, 0, 1) for tokens in _halvings(config.max_num_tokens)]
+
+
+def _halvings(tokens: int) -> list[int]:
+    return [tokens >> times for times in range(tokens.bit_length())]
 
 
 def sizes_in(module: GraphModule, tokens: int, rows: int) -> Callable[[int | torch.SymInt], int]:

@@ -87,9 +87,10 @@ def test_three_requests_padded_to_a_graph_of_four(backend):
             assert touched.nonzero()[:, 0].tolist() == [0, 2, 4, 5, 7, 9]
 
 
-def test_many_prompts_share_the_graph_of_the_largest_step():
+def test_many_prompts_share_a_large_graph():
     exporter = exported()
-    with exporter.deploy("cuda", max_num_tokens=1024, max_batch_size=16) as llm:
+    sizes = {"max_num_tokens": 1024, "max_batch_size": 16}
+    with exporter.deploy("cuda", cuda_graph_config={"token_counts": [1024]}, **sizes) as llm:
         runner, chosen = llm.engine.runner, []
         choose = runner.shape_for
         runner.shape_for = lambda batch: chosen.append(choose(batch)) or chosen[-1]

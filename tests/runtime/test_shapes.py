@@ -5,35 +5,43 @@ from pathlib import Path
 import pytest
 
 from autodeploy import build_graph
+from autodeploy.config import Layers
 from autodeploy.custom_ops.step import StepShape
 from autodeploy.runtime import shapes
 from autodeploy.runtime.sequence import Work
+from autodeploy.transforms import Pipeline
 from tests.models import exported
 
 LLAMA_1B = Path(__file__).parents[2] / "benchmarks/models/llama-1b"
-TWO_LAYERS = {"model_kwargs": {"num_hidden_layers": 2, "vocab_size": 512}}
 
 
-def prefill_graphs(**graphs):
-    sizes = {"max_num_tokens": 4096, "max_batch_size": 256}
-    with exported().deploy(cuda_graph_config=graphs, **sizes) as llm:
-        found = shapes.graph_shapes(llm.graph, llm.config)
+def prefill_graphs(capability=(9, 0), token_counts=(600,), **settings):
+    settings["model_kwargs"] = {"num_hidden_layers": 2, "vocab_size": 512}
+    settings["cuda_graph_config"] = {"token_counts": list(token_counts)}
+    graph, _ = build_graph(LLAMA_1B, capability=capability, **settings)
+    found = shapes.graph_shapes(graph, Pipeline(Layers(None, settings)).config)
     return [(shape.tokens, shape.prefills) for shape in found if shape.padded]
 
 
-def test_graphs_double_in_size_while_steps_would_wait_for_their_launches(monkeypatch):
-    assert prefill_graphs(token_counts=[600]) == [(600, 9), (1024, 16), (2048, 32), (4096, 64)]
+@pytest.mark.parametrize("quantization", [None, "nvfp4"])
+def test_graphs_double_in_size_while_steps_would_wait_for_their_launches(quantization):
+    assert prefill_graphs(quantization=quantization) == [
+        (600, 9),
+        (1024, 16),
+        (2048, 32),
+        (4096, 64),
+    ]
+
+
+@pytest.mark.parametrize(
+    "slower", [{"capability": (8, 9)}, {"dtype": "float32"}, {"world_size": 2}]
+)
+def test_no_graphs_are_added_where_padding_may_cost_more_than_launches(slower):
+    assert prefill_graphs(**slower) == [(600, 9)]
+
+
+def test_without_token_counts_no_prefill_has_a_graph():
     assert prefill_graphs(token_counts=[]) == []
-    monkeypatch.setattr(shapes, "launch_bound", lambda module: 2047)
-    assert prefill_graphs(token_counts=[600]) == [(600, 9), (1024, 16)]
-
-
-def test_four_bit_weights_take_as_much_arithmetic_as_any():
-    plain, four_bits = (
-        shapes.launch_bound(build_graph(LLAMA_1B, capability=(9, 0), **TWO_LAYERS, **more)[0])
-        for more in ({}, {"quantization": "nvfp4"})
-    )
-    assert 0.9 * plain < four_bits <= plain
 
 
 @pytest.mark.parametrize(
@@ -42,12 +50,12 @@ def test_four_bit_weights_take_as_much_arithmetic_as_any():
 )
 def test_a_large_graph_takes_only_steps_that_nearly_fill_it(tokens, prefills, fits):
     graph = StepShape(8192, 256, 256, 128, padded=True)
-    assert shapes.fits(StepShape(tokens, 200, 200, prefills), graph, launch_bound=8191) is fits
+    assert shapes.fits(StepShape(tokens, 200, 200, prefills), graph, free_up_to=8191) is fits
 
 
 def test_a_graph_that_runs_faster_than_any_launch_takes_small_steps_too():
     graph = StepShape(8192, 256, 256, 128, padded=True)
-    assert shapes.fits(StepShape(300, 200, 200, 1), graph, launch_bound=8192)
+    assert shapes.fits(StepShape(300, 200, 200, 1), graph, free_up_to=8192)
 
 
 @pytest.mark.parametrize(

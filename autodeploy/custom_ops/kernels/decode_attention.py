@@ -163,7 +163,7 @@ def decode_tile(pairs: int, rows: int, head_bytes: int) -> tuple[int, int]:
     """Keys per tile, and warps. Where programs are many, lone warps need no barriers."""
     if rows <= 16 and head_bytes <= 256:
         if rows <= 4 and pairs >= (512 if head_bytes > 128 else 128):
-            return 16 if head_bytes > 128 else 32, 1
+            return (16 if head_bytes > 128 else 32), 1
         if pairs >= 256:
             return 32, 2
     return min(64, 16384 // head_bytes), 8 if head_bytes >= 256 and pairs <= 32 else 4

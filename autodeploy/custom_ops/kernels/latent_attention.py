@@ -115,7 +115,7 @@ def latent_tile(
     if heads > 32 or (prefills and tokens > 256):
         return 64, 32, 8, 2
     if prefills:
-        return 16 if tokens * heads <= 16 * SPLIT_PROGRAMS else 32, 64, 8, 2
+        return (16 if tokens * heads <= 16 * SPLIT_PROGRAMS else 32), 64, 8, 2
     return (16, 32, 4, 2) if tokens <= 4 else (32 if heads > 16 else 16, 64, 8, 2)
 
 

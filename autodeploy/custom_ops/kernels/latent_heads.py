@@ -101,7 +101,8 @@ def head_tile(x: Tensor, expansion: Matrix) -> tuple[int, int, int] | None:
     tokens, _, k = x.shape
     if tokens <= SKINNY_TOKENS:
         return SKINNY_TOKENS, 32 if x.element_size() == 2 else 16, 4
-    fits = k <= 512 and bits_per_weight(expansion) == 16 and has_large_shared_memory()  # 192 KB
+    # A tile is whole in depth, so it takes up to 192 KB of shared memory.
+    fits = k <= 512 and bits_per_weight(expansion) == 16 and has_large_shared_memory()
     return (64, 128, 8) if fits and tokens <= 128 else None
 
 

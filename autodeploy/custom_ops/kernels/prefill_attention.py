@@ -114,7 +114,7 @@ def prefill_attention(
     """Attend in place. `q` is contiguous, and the cache already holds this step's tokens."""
     tokens, heads = step.shape.tokens, q.shape[2]
     widest = max(q.element_size(), layout["cache"].element_size())
-    each = tokens // step.shape.prefills
+    each = tokens // step.shape.prefills  # a CUDA graph has room for many, so takes small tiles
     queries, keys, warps, stages = prefill_tile(each, layout["BLOCK_D"], widest)
     prefill_kernel[(heads, blocks(tokens, queries) + step.shape.prefills - 1)](
         q, *step.device[1:], sinks, step.shape.sequences,

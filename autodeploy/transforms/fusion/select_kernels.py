@@ -26,6 +26,7 @@ def select_kernels(job: Job) -> None:
     All attention sites share one backend, which is left in `meta["attention_backend"]`.
     """
     backend = job.module.meta["attention_backend"] = _attention_backend(job)
+    job.module.meta["capability"] = job.target.capability
     choices: Counter[str] = Counter()
     for node in [node for node in job.module.graph.nodes if node.target in OPS]:
         node.meta["scratch"] = OPS[node.target].scratch(fake_arguments(node))
