@@ -51,7 +51,7 @@ def test_the_phases_are_what_their_names_say(saved, monkeypatch):
     prefill, decode, mixed = counts
     assert prefill == [[(0, 200)]]
     assert decode[1:] == [[(position, 1)] for position in range(19, 51)]
-    assert mixed[3] == [(3, 1), (9, 1), (201, 1), (13, 22), (0, 33)]
+    assert mixed[3] == [(201, 1), (9, 1), (3, 1), (13, 22), (0, 33)]
 
 
 @pytest.mark.parametrize(
